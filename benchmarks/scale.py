@@ -71,13 +71,16 @@ class Scale(Bench):
             time.sleep(0.05)
 
     def rate(self, keys, messages, n_answers, n_rows):
+        """The first message warms the worker up, as the loop is warmed up."""
         name = next(self.names)
         with self.pipeline(name, keys) as (process, reader):
+            self.produce(name, [next(messages)])
+            read(reader, 1)
             process.suspend()
             self.produce(name, messages)
             before = cpu_seconds(process)
             process.resume()
-            read(reader, n_answers)
+            read(reader, n_answers - 1)
             return n_rows / (cpu_seconds(process) - before)
 
     def rows(self, n_rows):
@@ -104,7 +107,7 @@ class Scale(Bench):
             ("JSON", lambda part: json.dumps(part).encode()),
             ("Arrow", lambda part: arrow_message(pa.Table.from_pylist(part))),
         ):
-            n_messages = 2 * n_rows // 1000
+            n_messages = 5 * n_rows // 1000
             messages = itertools.islice(itertools.cycle(map(encode, parts)), n_messages)
             rate = self.rate('learner = "vfdt"', messages, n_messages, 1000 * n_messages)
             print(f"{kind}, bundles: {rate:,.0f} rows per CPU second, {rate / loop:.1f}x the loop's {loop:,.0f}")

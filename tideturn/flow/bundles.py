@@ -7,8 +7,10 @@ from typing import Any
 
 import msgspec
 
+from tideturn.flow.arrow_sizes import expanded_bytes
 from tideturn.pipeline.columns import is_flat
 from tideturn.pipeline.messages import encode_lines
+from tideturn.pipeline.task import Coded
 
 MAX_BUNDLE_BYTES = 16 << 20
 MAX_BUNDLE_ROWS = 10_000
@@ -41,20 +43,22 @@ def arrow_table(message: bytes | None) -> Any:
     import pyarrow as pa
 
     try:
+        if expanded_bytes(message) > _MAX_EXPANDED_BYTES:
+            return None
         batches, n_rows, size = [], 0, 0
         for batch in pa.ipc.open_stream(message):
             batch.validate(full=True)
             batches.append(batch)
             # Each row may repeat the longest value of a dictionary.
-            repeated = [c.dictionary for c in batch.columns if pa.types.is_dictionary(c.type)]
+            repeated = [column.dictionary for column in batch.columns if isinstance(column, pa.DictionaryArray)]
             longest = sum(max(map(len, map(str, values.to_pylist())), default=0) for values in repeated)
-            n_rows, size = n_rows + len(batch), size + batch.nbytes + len(batch) * longest
+            n_rows, size = n_rows + len(batch), size + batch.get_total_buffer_size() + len(batch) * longest
             if n_rows > MAX_BUNDLE_ROWS or size > _MAX_EXPANDED_BYTES:
                 return None
-        table = pa.concat_batches(batches)
-        for column in table.columns:
-            if not is_flat(column.type):
-                column.to_pylist()  # Such as a date that Python cannot hold.
+        table = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+        for position, kind in enumerate(table.schema.types):
+            if not is_flat(kind):
+                table[position].to_pylist()  # Such as a date that Python cannot hold.
     except (pa.ArrowException, OSError, ValueError, OverflowError):
         return None
     return table if n_rows and len(set(table.schema.names)) == table.num_columns > 0 else None
@@ -91,12 +95,22 @@ def arrow_answers(n_rows: int, runs: list[tuple[int, dict[str, Any]]], ids: Any)
         if first > done:
             tables.append(pa.table({"prediction": pa.nulls(first - done)}))
         if columns:
-            tables.append(pa.table({name: pa.array(column, from_pandas=True) for name, column in columns.items()}))
+            tables.append(pa.Table.from_arrays(list(map(_arrow_column, columns.values())), list(columns)))
             done = first + tables[-1].num_rows
-    if len({table["prediction"].type for table in tables} - {pa.null()}) > 1:  # Labels of several types.
-        tables = [table.set_column(0, "prediction", table["prediction"].cast(pa.string())) for table in tables]
-    answer = pa.concat_tables(tables, promote_options="permissive").combine_chunks()
+    if len(tables) > 1:
+        if len({table["prediction"].type for table in tables} - {pa.null()}) > 1:  # Labels of several types.
+            tables = [table.set_column(0, "prediction", table["prediction"].cast(pa.string())) for table in tables]
+        tables = [pa.concat_tables(tables, promote_options="permissive").combine_chunks()]
+    answer = tables[0]
     return _in_parts(answer if ids is None else answer.add_column(0, "id", ids), arrow_message)
+
+
+def _arrow_column(column: Any) -> Any:
+    import pyarrow as pa
+
+    if isinstance(column, Coded):
+        return pa.array(column.values).take(pa.array(column.codes, mask=column.codes < 0))
+    return pa.array(column, from_pandas=True)
 
 
 def arrow_message(answer: Any) -> bytes:

@@ -13,6 +13,7 @@ DEFAULT_WAIT = "30d"
 COUNTS = ("joined", "defaulted", "expired", "evicted", "duplicate_rows", "duplicate_labels", "orphan_labels")
 
 _PAGE = 512
+_PREFIX = b"="  # Of an id's key in the store.
 _NEVER = 1e18  # Finite, for JSON's sake.
 _Place = tuple[str, float]  # An id, and the time at which its wait began.
 
@@ -109,50 +110,56 @@ class Joiner:
         clocks += [_Clock() for _ in range(len(clocks), max(arrival.n_partitions, arrival.partition + 1))]
         clock, parcels = clocks[arrival.partition], _Parcels(arrival.partition)
         clock.behind = arrival.behind
+        now, previous, rows, tickets = clock.time, clock.previous, [], []
+        # Comparisons, since `min` and `max` would take a fifth of the time.
         for entry in arrival.entries:
+            time = entry.time
             if entry.is_timed:
-                clock.time, clock.previous = max(clock.time, min(entry.time, clock.previous)), entry.time
-            time = max(entry.time, clock.time)
-            if not entry.is_timed and not arrival.from_labels:
-                time = clock.time if clock.time > -_NEVER else _NEVER
+                confirmed, previous = time if time < previous else previous, time
+                now = confirmed if confirmed > now else now
+            elif not arrival.from_labels:
+                time = now if now > -_NEVER else _NEVER
             if entry.value is None:
-                self._take_label(entry, time, routing, parcels)
+                self._take_label(entry, time if time > now else now, routing, parcels)
             else:
-                self._take_row(entry, time, arrival, parcels)
+                rows.append(entry)
+                tickets.append(self._take_row(entry, time if time > now else now, arrival, parcels))
+        clock.time, clock.previous = now, previous
+        if rows:
+            parcel = parcels[arrival.owner]
+            parcel.offsets, parcel.keys = [row.offset for row in rows], [row.key for row in rows]
+            parcel.values, parcel.tickets = [row.value for row in rows], tickets
         self._end_waits(routing, parcels)
         return parcels
 
-    def _take_row(self, entry: Entry, time: float, arrival: Arrival, parcels: "_Parcels") -> None:
-        key, ticket = _key(entry.id or ""), None
-        known = self._waiter(key) if entry.id else None
+    def _take_row(self, entry: Entry, time: float, arrival: Arrival, parcels: "_Parcels") -> int | None:
+        """Returns its ticket, if it will be learned."""
+        key = entry.id and _PREFIX + entry.id.encode()
+        known = _decode_waiter(stored) if key and (stored := self._store.get(key)) else None
         if known and known.ticket is not None:
             self.counts["duplicate_rows"] += 1
             if known.label is None and known.owner == arrival.owner:  # It may be a rejected row, put right.
-                ticket = known.ticket
-                parcels[arrival.owner].resent.append(ticket)
-        elif entry.id or entry.label is not None:
+                parcels[arrival.owner].resent.append(known.ticket)
+                return known.ticket
+        elif key or entry.label is not None:
             ticket, self._next_ticket = self._next_ticket, self._next_ticket + 1
             label = known.label if known and entry.label is None else entry.label
             waiter = _Waiter(ticket, label, arrival.owner, arrival.partition, entry.offset)
-            if label is not None and (arrival.routing.default_label is None or not entry.id):
+            if label is not None and (arrival.routing.default_label is None or not key):
                 parcels.teach(waiter, label)
             self.counts["waiting" if label is None else "joined"] += 1
-            if entry.id:
-                self._store.put(key, _encode(waiter), is_new=not known)
-                self._rows.push((entry.id, time))
-        parcel = parcels[arrival.owner]
-        parcel.offsets.append(entry.offset)
-        parcel.keys.append(entry.key)
-        parcel.values.append(entry.value)
-        parcel.tickets.append(ticket)
+            if key:
+                self._store.put(key, _encode(waiter), not known)
+                self._rows.push((entry.id or "", time))
+            return ticket
+        return None
 
     def _take_label(self, entry: Entry, time: float, routing: Routing, parcels: "_Parcels") -> None:
-        key = _key(entry.id or "")
-        waiter = self._waiter(key)
-        if waiter is None:
+        key = _PREFIX + (entry.id or "").encode()
+        if not (stored := self._store.get(key)):
             self._store.put(key, _encode(_Waiter(None, entry.label)), is_new=True)
             self._early.push((entry.id or "", time))
-        elif waiter.label is not None:
+        elif (waiter := _decode_waiter(stored)).label is not None:
             self.counts["duplicate_labels"] += 1
         else:
             waiter.label = entry.label
@@ -176,7 +183,7 @@ class Joiner:
             return queue.oldest_time() < now - wait
 
         while (is_over := is_due(self._rows)) or len(self._rows) > routing.max_waiting:
-            key = _key(self._rows.pop())
+            key = _PREFIX + self._rows.pop().encode()
             waiter = self._waiter(key)
             assert waiter
             self._store.delete(key)
@@ -188,7 +195,7 @@ class Joiner:
             elif routing.default_label is not None:
                 parcels.teach(waiter, waiter.label)
         while (is_over := is_due(self._early)) or len(self._early) > routing.max_waiting:
-            key = _key(self._early.pop())
+            key = _PREFIX + self._early.pop().encode()
             if (waiter := self._waiter(key)) and waiter.ticket is None:
                 self._store.delete(key)
                 self.counts["orphan_labels" if is_over else "evicted"] += 1
@@ -209,10 +216,6 @@ class _Parcels(dict[int, Parcel]):
     def teach(self, waiter: _Waiter, label: Label | None) -> None:
         assert waiter.ticket is not None
         self[waiter.owner].lessons.append(Lesson(waiter.ticket, label, waiter.partition, waiter.offset))
-
-
-def _key(row_id: str) -> bytes:
-    return b"=" + row_id.encode()
 
 
 def _time_of_source(clocks: list[_Clock]) -> float:

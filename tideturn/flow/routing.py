@@ -1,6 +1,9 @@
 """Deciding where each source record goes. A router keeps no state."""
 
+import functools
 from collections.abc import Iterator, Sequence
+from itertools import repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -9,7 +12,7 @@ from tideturn.flow.bundles import rows_of_bundle
 from tideturn.flow.fleet import partition_of_group
 from tideturn.flow.parcels import Arrival, Entry, Parcel, Routing, as_text, field_of
 from tideturn.pipeline.cells import CellMakers, is_missing
-from tideturn.pipeline.decoding import decode
+from tideturn.pipeline.decoding import decode_all
 from tideturn.pipeline.spec import Spec
 from tideturn.pipeline.times import epoch_seconds
 
@@ -17,6 +20,8 @@ from tideturn.pipeline.times import epoch_seconds
 _ROWS_PER_PARCEL = 250
 _BYTES_PER_PARCEL = 500_000
 _MAX_NAME_LENGTH = 1000
+_key, _value = attrgetter("key"), attrgetter("value")
+Rejected = list[tuple[Any, BadRecordError]]
 
 
 class Source(NamedTuple):
@@ -36,31 +41,29 @@ class Router:
         self._partition, self._n_partitions, self._n_models = partition, n_partitions, n_models
         self._owner = 0 if routing.scope == "global" else partition
         self._makers, self._timezone = CellMakers(spec.missing_values), ZoneInfo(spec.timezone)
+        self._is_feature = functools.lru_cache(maxsize=256)(spec.is_feature)
+        self._known_label = functools.lru_cache(maxsize=256, typed=True)(self._label)
 
-    def route(
-        self, records: Sequence[Any], behind: bool
-    ) -> tuple[list[tuple[int, Any]], list[tuple[Any, BadRecordError]]]:
+    def route(self, records: Sequence[Any], behind: bool) -> tuple[list[tuple[int, Any]], Rejected]:
         """Parcels or arrivals, each with the partition that it goes to; and the records that go nowhere."""
-        by_owner: dict[int, list[Any]] = {}
-        rejected = []
-        for record, row in _decoded(records):
-            try:
-                if type(row) is not dict:
-                    raise row if isinstance(row, BadRecordError) else BadRecordError("not_an_object", "not an object")
-                if self._routing.joins:
-                    by_owner.setdefault(0, []).append(self._entry(record, row, behind))
-                else:
-                    group = self._name(row, self._spec.group_by, "missing_group") if self._spec.group_by else None
-                    owner = self._owner if group is None else partition_of_group(group, self._n_models)
-                    by_owner.setdefault(owner, []).append(_Row(record.offset, record.key, record.value, group))
-            except BadRecordError as fault:
-                rejected.append((record, fault))
-        runs = [(owner, run) for owner, items in by_owner.items() for run in _runs(items)]
+        records, rows, rejected = _objects(records)
         if not self._routing.joins:
-            return [(owner, self._parcel(run)) for owner, run in runs], rejected
-        # Even with no records, the joiner is told that this partition has caught up.
-        entries = [run for _, run in runs] or [[]]
-        return [(0, self._arrival(run, behind or run is not entries[-1])) for run in entries], rejected
+            routed = self._parcels(records, rows, rejected)
+        else:
+            # Even with no records, the joiner is told that this partition has caught up.
+            runs = list(_runs(self._entries(records, rows, behind, rejected))) or [[]]
+            routed = [(0, self._arrival(run, behind or run is not runs[-1])) for run in runs]
+        return routed, sorted(rejected, key=lambda pair: pair[0].offset)
+
+    def _parcels(self, records: Sequence[Any], rows: list[Any], rejected: Rejected) -> list[tuple[int, Any]]:
+        field, by_owner = self._spec.group_by, dict[int, list[_Row]]()
+        for record, group in zip(records, _names(rows, field), strict=True):
+            if field and (group is None or len(group) > _MAX_NAME_LENGTH):
+                rejected.append((record, _unnamed(field, "missing_group")))
+            else:
+                owner = self._owner if group is None else partition_of_group(group, self._n_models)
+                by_owner.setdefault(owner, []).append(_Row(record.offset, record.key, record.value, group))
+        return [(owner, self._parcel(run)) for owner, items in by_owner.items() for run in _runs(items)]
 
     def _parcel(self, rows: list["_Row"]) -> Parcel:
         offsets, keys, values, groups = map(list, zip(*rows, strict=True))
@@ -71,45 +74,49 @@ class Router:
             self._from_labels, self._partition, self._n_partitions, behind, self._owner, self._routing, entries
         )
 
-    def _entry(self, record: Any, row: dict[str, Any], behind: bool) -> Entry:
-        entry, spec = self._untimed_entry(record, row), self._spec
-        if spec.time:
-            time = epoch_seconds(field_of(row, spec.time), self._makers, self._timezone)
-            if time == time:
-                entry.time = time
-            else:
-                # Kafka's timestamp may be far from the rows' times. It shows only that no label is outstanding.
-                entry.is_timed = self._from_labels and not behind
+    def _entries(self, records: Sequence[Any], rows: list[Any], behind: bool, rejected: Rejected) -> list[Entry]:
+        spec, routing, from_labels, entries = self._spec, self._routing, self._from_labels, []
+        id_field = (from_labels and routing.label_id) or spec.id
+        label_field = (from_labels and routing.label_field) or spec.target
+        is_implied = from_labels and routing.label_value is not None
+        labels = repeat(routing.label_value) if is_implied else _column(rows, label_field)
+        for record, row, row_id, label in zip(records, rows, _names(rows, id_field), labels, strict=False):
+            try:
+                if label is not None and not is_implied:
+                    label = self._label(label) if type(label) in (dict, list) else self._known_label(label)
+                if from_labels and label is None:
+                    raise BadRecordError("missing_label", f"the label record has no {label_field!r}")
+                if from_labels and (row_id is None or len(row_id) > _MAX_NAME_LENGTH):
+                    raise _unnamed(id_field, "missing_id")
+                if row_id and len(row_id) > _MAX_NAME_LENGTH:
+                    raise BadRecordError("too_large", f"the id is over {_MAX_NAME_LENGTH} characters")
+                if from_labels or (label is not None and row_id and not self._has_feature(row)):
+                    entry = Entry(row_id, record.timestamp / 1000, record.offset, None, None, label)
+                else:
+                    entry = Entry(row_id, record.timestamp / 1000, record.offset, record.key, record.value, label)
+                entries.append(self._timed(entry, row, behind) if spec.time else entry)
+            except BadRecordError as fault:
+                rejected.append((record, fault))
+        return entries
+
+    def _timed(self, entry: Entry, row: dict[str, Any], behind: bool) -> Entry:
+        time = epoch_seconds(field_of(row, self._spec.time), self._makers, self._timezone)
+        if time == time:
+            entry.time = time
+        else:
+            # Kafka's timestamp may be far from the rows' times. It shows only that no label is outstanding.
+            entry.is_timed = self._from_labels and not behind
         return entry
 
     def _has_feature(self, row: dict[str, Any], prefix: str = "") -> bool:
         for key, value in row.items():
-            if self._spec.is_feature(name := prefix + key):
+            if self._is_feature(name := prefix + key):
                 holds_a_role = type(value) is dict and any(role.startswith(f"{name}.") for role in self._spec.roles)
                 if not holds_a_role or self._has_feature(value, f"{name}."):
                     return True
         return False
 
-    def _untimed_entry(self, record: Any, row: dict[str, Any]) -> Entry:
-        spec, routing, time = self._spec, self._routing, record.timestamp / 1000
-        if self._from_labels:
-            label = routing.label_value
-            label = self._label(field_of(row, routing.label_field or spec.target)) if label is None else label
-            if label is None:
-                raise BadRecordError("missing_label", f"the label record has no {routing.label_field or spec.target!r}")
-            return Entry(
-                self._name(row, routing.label_id or spec.id, "missing_id"), time, record.offset, None, None, label
-            )
-        label, row_id = self._label(field_of(row, spec.target)), as_text(field_of(row, spec.id))
-        if row_id and len(row_id) > _MAX_NAME_LENGTH:
-            raise BadRecordError("too_large", f"the id is over {_MAX_NAME_LENGTH} characters")
-        if label is not None and row_id and not self._has_feature(row):
-            return Entry(row_id, time, record.offset, None, None, label)
-        return Entry(row_id, time, record.offset, record.key, record.value, label)
-
     def _label(self, value: Any) -> Any:
-        if value is None:
-            return None
         if (
             isinstance(value, dict | list)
             or len(str(value)) > _MAX_NAME_LENGTH
@@ -120,12 +127,6 @@ class Router:
             return None
         return value.encode(errors="replace").decode() if type(value) is str else value
 
-    def _name(self, row: dict[str, Any], field: str | None, code: str) -> str:
-        name = as_text(field_of(row, field))
-        if name is None or len(name) > _MAX_NAME_LENGTH:
-            raise BadRecordError(code, f"{field!r} is missing, or is not a short, single value")
-        return name
-
 
 class _Row(NamedTuple):
     offset: int
@@ -134,23 +135,43 @@ class _Row(NamedTuple):
     group: str | None
 
 
-def _decoded(records: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-    """The rows of a bundle go their own ways, each with the bundle's offset and key."""
-    for record in records:
-        row = decode(record.value)
+def _objects(records: Sequence[Any]) -> tuple[Sequence[Any], list[Any], Rejected]:
+    """The records that are objects, and those decoded. A bundle's rows each get the bundle's offset and key."""
+    rows = decode_all(list(map(_value, records)))
+    if set(map(type, rows)) <= {dict}:
+        return records, rows, []
+    pairs: list[tuple[Any, Any]] = []
+    for record, row in zip(records, rows, strict=True):
         if type(row) is not dict and (values := rows_of_bundle(record.value)) is not None:
-            yield from ((Source(record.offset, record.timestamp, record.key, value), decode(value)) for value in values)
+            sources = [Source(record.offset, record.timestamp, record.key, value) for value in values]
+            pairs += zip(sources, decode_all(values), strict=True)
         else:
-            yield record, row
+            pairs.append((record, row))
+    objects = [pair for pair in pairs if type(pair[1]) is dict]
+    rejected = [
+        (record, row if isinstance(row, BadRecordError) else BadRecordError("not_an_object", "not an object"))
+        for record, row in pairs
+        if type(row) is not dict
+    ]
+    return [record for record, _ in objects], [row for _, row in objects], rejected
+
+
+def _column(rows: list[Any], name: str | None) -> list[Any]:
+    return list(map(field_of if name and "." in name else dict.get, rows, repeat(name)))  # type: ignore[arg-type]
+
+
+def _names(rows: list[Any], name: str | None) -> list[str | None]:
+    return [str(value) if type(value) is int else as_text(value) for value in _column(rows, name)]
+
+
+def _unnamed(field: str | None, code: str) -> BadRecordError:
+    return BadRecordError(code, f"{field!r} is missing, or is not a short, single value")
 
 
 def _runs(items: list[Any]) -> Iterator[list[Any]]:
-    run, size = [], 0
-    for item in items:
-        run.append(item)
-        size += len(item.value or b"") + len(item.key or b"")
-        if len(run) == _ROWS_PER_PARCEL or size >= _BYTES_PER_PARCEL:
-            yield run
-            run, size = [], 0
-    if run:
+    first = 0
+    while run := items[first : first + _ROWS_PER_PARCEL]:
+        while len(run) > 1 and sum(map(len, filter(None, [*map(_key, run), *map(_value, run)]))) > _BYTES_PER_PARCEL:
+            run = run[: len(run) // 2]
+        first += len(run)
         yield run

@@ -18,7 +18,6 @@ from tideturn.pipeline.columns import ColumnReader, is_flat
 from tideturn.pipeline.core import Outcome, Pipeline
 from tideturn.pipeline.decoding import MessageReader
 from tideturn.pipeline.messages import encode_lines, event_lines, prediction_messages
-from tideturn.pipeline.records import RecordReader
 from tideturn.pipeline.spec import Spec, resolve
 from tideturn.pipeline.state import State
 
@@ -46,11 +45,8 @@ class Server:
 
     def __init__(self, spec: Spec, pipeline: Pipeline, store: Store | None, fleet_counts: Any = None) -> None:
         self.spec, self.pipeline, self._store = spec, pipeline, store
-        self._messages, self._columns, self._labels = (
-            MessageReader(spec),
-            ColumnReader(spec),
-            RecordReader(Spec(missing_values=spec.missing_values)),
-        )
+        self._messages, self._columns = MessageReader(spec), ColumnReader(spec)
+        self._labels = ColumnReader(Spec(missing_values=spec.missing_values))
         self.fleet = Fleet(spec, store, fleet_counts) if spec.group_by and store else None
 
     @classmethod
@@ -137,21 +133,22 @@ class Server:
         batch.labels = np.full(len(batch), np.nan)
         outcome = self.pipeline.process(batch)
         for first, answers in outcome.answers:
-            for ticket, held in zip(parcel.tickets[first:], answers.held, strict=False):
-                if ticket is not None:
-                    self._store.put(ticket.to_bytes(8), held, is_new=ticket not in parcel.resent)
+            pairs = zip(parcel.tickets[first:], answers.held, strict=False)
+            held = {ticket.to_bytes(8): row for ticket, row in pairs if ticket is not None}
+            for key in {ticket.to_bytes(8) for ticket in parcel.resent} & held.keys():
+                self._store.put(key, held.pop(key))
+            self._store.put_new(held)
         return outcome
 
     def _teach(self, parcel: Parcel, served: Served) -> None:
         assert self._store
         lessons, rows = [], []
         for lesson in parcel.lessons:
-            if held := self._store.get(key := lesson.ticket.to_bytes(8)):
-                self._store.delete(key)
-                if lesson.label is not None:
-                    lessons.append(lesson)
-                    rows.append(held)
-        outcome = self.pipeline.teach(self._labels.read([{}] * len(rows), [lesson.label for lesson in lessons]), rows)
+            if (held := self._store.take(lesson.ticket.to_bytes(8))) and lesson.label is not None:
+                lessons.append(lesson)
+                rows.append(held)
+        labels = self._labels.read_columns(len(rows), {}, [lesson.label for lesson in lessons])
+        outcome = self.pipeline.teach(labels, rows)
         for position, fields in outcome.changes:
             lesson = lessons[position]
             served.changes.append(

@@ -31,12 +31,28 @@ class Store:
     def get(self, key: bytes) -> bytes | None:
         return self.changes[key] if key in self.changes else self._disk.get(key)
 
-    def put(self, key: bytes, value: bytes, *, is_new: bool = False) -> None:
+    def put(self, key: bytes, value: bytes, is_new: bool = False) -> None:
         """A key that `is_new` to the disk costs nothing if it is deleted before the next flush."""
         if is_new and key not in self.changes:
             self._new.add(key)
         self.changes[key] = value
         self._changed_bytes += len(value) + _ENTRY_OVERHEAD
+
+    def put_new(self, items: dict[bytes, bytes]) -> None:
+        """`put` for many keys that have never been used."""
+        self._new.update(items)
+        self.changes.update(items)
+        self._changed_bytes += sum(map(len, items.values())) + len(items) * _ENTRY_OVERHEAD
+
+    def take(self, key: bytes) -> bytes | None:
+        """Get and delete."""
+        if key in self._new:
+            self._new.remove(key)
+            value = self.changes.pop(key)
+            self._changed_bytes -= len(value or b"") + _ENTRY_OVERHEAD
+        elif value := self.get(key):
+            self.delete(key)
+        return value
 
     def delete(self, key: bytes) -> None:
         if key in self._new:

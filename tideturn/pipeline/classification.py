@@ -18,7 +18,7 @@ from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.scores import NO_PREDICTION, ClassScores
 from tideturn.pipeline.spec import Spec
 from tideturn.pipeline.supervised import Supervised
-from tideturn.pipeline.task import Answers
+from tideturn.pipeline.task import Answers, Coded
 
 _FEW_CLASSES = 50
 _ROWS_TO_JUDGE_A_CLASS = 20
@@ -80,7 +80,7 @@ class ClassAnswers(Answers):
         )
         labels = self.classes if is_uniform else self._keys()
         chances = {f"probabilities.{key}": column for key, column in zip(self._keys(), self.outputs.T, strict=True)}
-        return {"prediction": np.array([*labels, None], object)[self.predictions], **chances}
+        return {"prediction": Coded(labels, self.predictions), **chances}
 
     def _keys(self) -> list[str]:
         return [label if type(label) is str else msgspec.json.encode(label).decode() for label in self.classes]

@@ -57,11 +57,12 @@ class ColumnReader:
         return kept, kept_names, name_keys(kept_names)
 
     def _batch(self, n_rows: int, cells: Floats, keys: Any, labels: Any, items_of: Any) -> Batch:
+        label_cells = np.full(n_rows, math.nan) if labels is None else self._cells(labels)
         return Batch(
-            cells,
+            _writeable(cells),
             keys,
             SAME_COLUMNS,
-            np.full(n_rows, math.nan) if labels is None else self._cells(labels),
+            _writeable(label_cells),
             {},
             lambda row: {name: _plain(value) for name, value in items_of(row)},
             lambda row: None if labels is None else _plain(labels[row]),
@@ -73,28 +74,40 @@ class ColumnReader:
         if not isinstance(column, np.ndarray):
             column = self._arrow_cells(column)
         if column.dtype.kind in "fiu":
-            return np.require(column, np.float64, ["C", "W"])
+            return column.astype(np.float64, "C", copy=False)
         if column.dtype.kind == "b":
             return np.where(column, self._makers.cell(True), self._makers.cell(False))
         return self._makers.cells(column.tolist())
 
     def _arrow_cells(self, column: Any) -> NDArray[Any]:
-        import pyarrow as pa
-
-        if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+        if _is_number(column.type):
             numbers: NDArray[Any] = column.to_numpy(zero_copy_only=False)
             return numbers
         coded = column.dictionary_encode()
-        cells = np.append(self._makers.cells(coded.dictionary.to_pylist()), math.nan)
-        return np.asarray(cells.take(coded.indices.cast(pa.int32()).fill_null(-1).to_numpy()))
+        cells = self._makers.cells([*coded.dictionary.to_pylist(), None])
+        codes = coded.indices.cast("int64").fill_null(-1) if coded.null_count else coded.indices
+        return np.asarray(cells.take(codes.to_numpy()))
 
 
+@functools.lru_cache(maxsize=64)
+def _is_number(kind: Any) -> bool:
+    from pyarrow import types
+
+    return bool(types.is_integer(kind) or types.is_floating(kind))
+
+
+@functools.lru_cache(maxsize=64)
 def is_flat(kind: Any) -> bool:
     """Whether an Arrow type can be read as a column."""
     from pyarrow import types
 
     tests = (types.is_integer, types.is_floating, types.is_boolean, types.is_string, types.is_large_string)
     return any(test(kind.value_type if types.is_dictionary(kind) else kind) for test in tests)
+
+
+def _writeable(cells: Floats) -> Floats:
+    """A kernel is compiled for one type of array, and being read-only is part of the type."""
+    return cells if cells.flags.writeable else cells.copy()
 
 
 def _as_list(column: Any) -> list[Any]:

@@ -19,7 +19,7 @@ from tideturn.pipeline.spec import Spec
 
 MAX_RECORD_BYTES = 1 << 20
 
-_decode = msgspec.json.Decoder().decode
+_decode, _decode_object = msgspec.json.Decoder().decode, msgspec.json.Decoder(dict).decode
 _SAMPLE = 200  # Records of a batch whose keys are noted.
 _MAX_SPARSENESS = 8  # Columns for each value that a record really has.
 
@@ -46,6 +46,13 @@ def decode(message: bytes | None) -> Any:
         return BadRecordError("invalid_json", f"not valid JSON: {error}")
 
 
+def decode_all(messages: Sequence[Any]) -> list[Any]:
+    with suppress(msgspec.DecodeError, ValueError, TypeError, RecursionError):
+        if max(map(len, messages)) <= MAX_RECORD_BYTES:
+            return list(map(_decode_object, messages))
+    return list(map(decode, messages))
+
+
 class MessageReader:
     """Flat messages that look like earlier ones are a table, and are read as one: dicts cost three times as much."""
 
@@ -60,7 +67,7 @@ class MessageReader:
             with suppress(msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError, NestedValue):
                 if max(map(len, messages)) <= MAX_RECORD_BYTES:
                     return self._read_table(list(map(self._decode_row, messages)))
-        records = list(map(decode, messages))
+        records = decode_all(messages)
         self._learn_keys([record for record in records[:: len(records) // _SAMPLE + 1] if type(record) is dict])
         return self._records.read(records)
 

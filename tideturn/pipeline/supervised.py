@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, cast
 
 import numpy as np
@@ -12,6 +13,8 @@ from tideturn.pipeline.changes.monitor import Monitor
 from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec
 from tideturn.pipeline.task import Answers, Event, Task
+
+_widths_of = itemgetter(slice(3 * 8))  # Of a held row.
 
 
 class Supervised(Task):
@@ -89,13 +92,12 @@ class Supervised(Task):
         """Score what was said of the held rows at the time, and learn them."""
         features = np.full((len(held), len(self.shape.n_values)), np.nan)
         outputs, memos, first = self._blank_outputs(len(held)), np.zeros((len(held), self.learner.memo_width)), 0
-        for header, alike in groupby(held, key=lambda row: row[: 3 * 8]):
-            widths = np.frombuffer(header).astype(int)
-            table = np.frombuffer(b"".join(alike)).reshape(-1, 3 + widths.sum())
-            for array, part in zip(
-                (features, outputs, memos), np.split(table[:, 3:], widths.cumsum()[:2], axis=1), strict=True
-            ):
-                array[first : first + len(table), : part.shape[1]] = part
+        for header, alike in groupby(held, key=_widths_of):
+            widths = list(map(int, np.frombuffer(header).tolist()))
+            table, column = np.frombuffer(b"".join(alike)).reshape(-1, 3 + sum(widths)), 3
+            for array, width in zip((features, outputs, memos), widths, strict=True):
+                array[first : first + len(table), :width] = table[:, column : column + width]
+                column += width
             first += len(table)
         rows, earlier = truths._replace(features=features), self._answers(outputs)
         earlier.decide()
@@ -112,8 +114,8 @@ class Supervised(Task):
         answers.decide()
         if answered is not None:
             answers, parts = answered, (parts[0], answered.outputs, parts[2])
-        widths = np.tile([float(part.shape[1]) for part in parts], (len(rows.labels), 1))
-        table = np.hstack([widths, *parts])
+        widths = np.full((len(rows.labels), 3), [part.shape[1] for part in parts], np.float64)
+        table = np.concatenate([widths, *parts], axis=1)
         answers.held = table.view(f"V{8 * table.shape[1]}").ravel().tolist()
         return cast(Answers, answers)
 

@@ -2,15 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tideturn.errors import unknown_name
-from tideturn.learners.base import Arrays, Learner, Shape
+from tideturn.learners.base import Arrays, Ints, Learner, Shape
 from tideturn.learners.registry import create_learner
 from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec
 
 Event = tuple[int, dict[str, Any]]  # A row's position, and the fields of a change event or, with no `kind`, clusters.
+
+
+class Coded(NamedTuple):
+    """A column of few different values."""
+
+    values: list[Any]
+    codes: Ints  # Negative for none.
 
 
 class Answers(ABC):
@@ -27,7 +34,7 @@ class Answers(ABC):
 
     @abstractmethod
     def columns(self) -> dict[str, Any]:
-        """The same as arrays, `prediction` first."""
+        """The same as arrays or `Coded`, `prediction` first."""
 
 
 class Task(ABC):
