@@ -3,6 +3,12 @@
 import difflib
 from collections.abc import Iterable
 
+REJECTION_CODES = (
+    *("invalid_json", "invalid_avro", "not_an_object", "ragged_row", "too_large", "too_deep", "duplicate_field"),
+    *("not_a_number", "out_of_range", "unsupported_value", "bad_time", "too_many_features", "too_many_classes"),
+    *("continuous_target", "missing_group", "missing_id", "missing_label"),
+)
+
 
 class TideturnError(Exception):
     """Something that the user can put right. Commands print the message and exit with status 2."""
@@ -17,7 +23,7 @@ class StateError(TideturnError):
 
 
 class BadRecordError(TideturnError, ValueError):
-    """A record that is set aside whole. `code` is one of a fixed few, so that it can be counted."""
+    """A record that is set aside whole. `code` is one of REJECTION_CODES, so that it can be counted."""
 
     def __init__(self, code: str, detail: str) -> None:
         super().__init__(code, detail)

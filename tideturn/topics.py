@@ -63,6 +63,28 @@ class Kept(msgspec.Struct, frozen=True):
     offset: int
 
 
+class LastChange(msgspec.Struct, frozen=True):
+    kind: str
+    feature: str  # The one that moved most, or none.
+    time: float
+
+
+class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What `watch` and the metrics show. Being part of the commit record, it counts each record once."""
+
+    rows: int = 0
+    scored: int = 0
+    sums: dict[str, float] = {}  # As in `Totals`.
+    classes: list[tuple[str, int, int, int]] = []  # The commonest: label, rows, predictions, right ones.
+    lag: int = 0
+    rejected: dict[str, int] = {}  # By code.
+    changes: dict[str, int] = {}  # By kind.
+    concept: int = 0
+    last_change: LastChange | None = None
+    checkpointed_at: float | None = None
+    state_bytes: int = 0
+
+
 class Commit(msgspec.Struct, frozen=True, kw_only=True):
     """How far a partition has got. It is written in the same transaction as the outputs."""
 
@@ -76,6 +98,7 @@ class Commit(msgspec.Struct, frozen=True, kw_only=True):
     rows: int = 0
     digest: str = ""
     history: tuple[Kept, ...] = ()  # The latest first.
+    progress: Progress = Progress()
     # Orders, which the owner carries out at the watermark.
     freeze: bool | None = None
     roll_back_to: Kept | None = None

@@ -7,8 +7,10 @@ import sys
 
 from aiokafka import AIOKafkaProducer
 
+from tideturn.agents import status
 from tideturn.agents.checkpoints import Checkpoints
 from tideturn.agents.commits import Transactions
+from tideturn.agents.partition import Partition
 from tideturn.cli.main import main
 
 POINTS = {
@@ -22,6 +24,9 @@ POINTS = {
 
 
 def arm(point, nth, number):
+    if point == "stuck agent":
+        status.STUCK_SECONDS, Partition.deliver = 12, lambda *_: asyncio.Event().wait()
+        return
     owner, name, when = POINTS[point]
     original, calls = getattr(owner, name), []
 

@@ -14,6 +14,7 @@ from aiokafka.errors import KafkaError
 from tideturn.agents.checkpoints import CLOSING_KEY, CLOSING_VALUE
 from tideturn.agents.cluster import TokenFile, open_admin, open_producer, prepare_topics
 from tideturn.agents.partition import Partition
+from tideturn.agents.status import PartitionStatus, StageStatus
 from tideturn.agents.transport import BulkTransport, Fetch, FetchSchema
 from tideturn.config import PipelineConfig
 from tideturn.security import Broker
@@ -32,8 +33,9 @@ _ROCKSDB = {
 class PipelineApp:
     """Faust provides membership, the agent, the table and its recovery. Offsets and outputs are ours."""
 
-    def __init__(self, config: PipelineConfig, data_dir: Path) -> None:
-        self.config = config
+    def __init__(self, status: StageStatus, data_dir: Path) -> None:
+        config = self.config = status.config
+        self._status = status
         self._partitions: dict[int, Partition] = {}
         app = self._app = _new_faust_app(config, data_dir)
         raw: dict[str, Any] = {
@@ -81,6 +83,7 @@ class PipelineApp:
         try:
             await self._supervise(starting)
         finally:
+            self._status.has_stopped = True
             await self._close_partitions()
             stopping = asyncio.create_task(self._app.stop())
             await asyncio.wait([stopping], timeout=_CLOSE_SECONDS)
@@ -102,6 +105,7 @@ class PipelineApp:
             ready = starting.done() and not app.rebalancing and app.consumer.flow_active
             if ready:
                 await self._open_partitions()
+            self._status.is_assigned, self._status.checked_at = ready, time.monotonic()
             # After some group errors aiokafka never rejoins, and Faust does not notice.
             recovered = sum(offset or 0 for offset in app.tables.recovery.active_offsets.values())
             if ready or recovered != progress:
@@ -116,7 +120,10 @@ class PipelineApp:
             {tp.partition for tp in assignment if tp.topic == t} for t in (topics.input, topics.changelog)
         )
         for number in (inputs & changelogs) - self._partitions.keys():
-            self._partitions[number] = Partition(self.config, number, self._table)
+            self._partitions[number] = Partition(
+                PartitionStatus(self.config, number, self._status.is_read), self._table
+            )
+        self._status.partitions = [partition.status for partition in self._partitions.values()]
         if inputs - changelogs:
             # The input has gained partitions. Growing the changelog brings a rebalance that pairs them up.
             await self.prepare()
@@ -128,6 +135,7 @@ class PipelineApp:
 
     async def _close_partitions(self) -> None:
         closing, self._partitions = self._partitions, {}
+        self._status.partitions, self._status.is_assigned = [], False
         await asyncio.gather(*(partition.close(_CLOSE_SECONDS) for partition in closing.values()))
 
 

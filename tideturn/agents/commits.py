@@ -31,13 +31,13 @@ async def read_commit(reader: Any, topics: Topics, partition: int) -> Commit:
         first, span = max(start, end - span), span * 16
         records = [record async for record in read_range(reader, log, first, end)]
         if records:
-            return _decode(records[-1].value or b"", topics)
+            return decode_commit(records[-1].value or b"", topics)
     if start:
         raise StateError(f"its commit records were deleted from {topics.commits}")
     return first_commit(topics)
 
 
-def _decode(value: bytes, topics: Topics) -> Commit:
+def decode_commit(value: bytes, topics: Topics) -> Commit:
     try:
         commit = msgspec.json.decode(value, type=Commit)
     except msgspec.DecodeError as error:

@@ -17,9 +17,9 @@ from tideturn.agents.cluster import offset_range, open_reader
 from tideturn.agents.commits import open_transactions, read_commit
 from tideturn.agents.processors import open_processor
 from tideturn.agents.session import InputLostError, Session
+from tideturn.agents.status import PartitionStatus, place_of
 from tideturn.agents.stores import StoreLog
 from tideturn.agents.transport import ROWS_PER_FETCH, Fetch
-from tideturn.config import PipelineConfig
 from tideturn.errors import ConfigError, TideturnError
 
 log = logging.getLogger(__name__)
@@ -37,8 +37,10 @@ _HOPELESS = (
 
 
 class Partition:
-    def __init__(self, config: PipelineConfig, number: int, table: Any) -> None:
-        self._config, self._table = config, table
+    def __init__(self, status: PartitionStatus, table: Any) -> None:
+        config, number = status.config, status.number
+        self.status, self._config, self._table = status, config, table
+        self._log = logging.LoggerAdapter(log, place_of(config, number))
         self._consumer = table.app.consumer
         self._input = TopicPartition(config.topics.input, number)
         self._inbox: deque[Fetch] = deque()
@@ -71,7 +73,8 @@ class Partition:
             except _HOPELESS as error:
                 raise TideturnError(f"the broker refused a request: {error!r}") from None
             except (kafka.KafkaError, kafka.IllegalOperation, OSError) as error:
-                log.warning("%s: going back to the last commit after %r", self.task.get_name(), error)
+                self.status.opening()
+                self._log.warning("going back to the last commit after %r", error)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._wait_for_closing(), _REOPEN_SECONDS)
 
@@ -110,13 +113,14 @@ class Partition:
                 await store_log.recover(commit, reader)
             load = functools.partial(checkpoints.load, reader=reader)
             processor = await open_processor(config, number, commit, load, store_log.store if store_log else None)
-        session = Session(config, commit, processor, transactions, checkpoints, store_log)
+        session = Session(self.status, commit, processor, transactions, checkpoints, store_log)
         await self._seek(session.position, needed_end=commit.watermark or 0)
         if session.position == end:
             # Nothing will arrive to show that this partition has caught up.
             await session.take(Fetch(number, end, end, [], time.monotonic(), 0))
         source = "a checkpoint" if commit.checkpoint else "a new model" if config.role == "model" else "no state"
-        log.info("%s: running from offset %d with %s", self.task.get_name(), commit.watermark, source)
+        self.status.moved_at = time.monotonic()
+        self._log.info("running from offset %d with %s", commit.watermark, source)
         return session
 
     async def _step(self, session: Session) -> None:
@@ -126,10 +130,10 @@ class Partition:
             wait = session.next_duty_at() - time.monotonic()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._arrived.wait(), min(wait, _QUIET_SECONDS))
-            # Faust can drop fetches, and aiokafka skips deleted records: if nothing follows, only this shows it.
-            quiet = not self._inbox and wait >= _QUIET_SECONDS and not self._closing
-            if quiet and await self._consumer.position(self._input) != session.position and not self._inbox:
-                await self._seek(session.position, needed_end=session.position)
+            if not self._inbox and wait >= _QUIET_SECONDS and not self._closing:
+                await self._check_silence(session)
+            if not self.status.lag:
+                self.status.moved_at = time.monotonic()
         elif self._inbox[0].first != session.position:
             await self._seek(session.position, needed_end=session.position)
         else:
@@ -141,6 +145,14 @@ class Partition:
             self._drained.set()
             await session.take(fetch)
         await session.do_duties()
+
+    async def _check_silence(self, session: Session) -> None:
+        # Faust can drop fetches, and aiokafka skips deleted records: if nothing follows, only this shows it.
+        if await self._consumer.position(self._input) != session.position and not self._inbox:
+            await self._seek(session.position, needed_end=session.position)
+        if self.status.is_read:  # Input that is there but never comes makes the worker unhealthy.
+            end = (await self._consumer.highwaters(self._input))[self._input]
+            self.status.lag = max(0, end - session.position)
 
     async def _seek(self, offset: int, needed_end: int) -> None:
         self._discard_input()

@@ -11,7 +11,10 @@ import msgspec
 
 from tideturn.agents.cluster import describe_topics, open_admin, topic_settings
 from tideturn.agents.commits import Send
+from tideturn.agents.progress import with_scores
+from tideturn.agents.readings import no_samples, read_joiner, read_model
 from tideturn.agents.registry import AvroDecoder
+from tideturn.agents.status import Reading, place_of
 from tideturn.config import PipelineConfig
 from tideturn.errors import ConfigError, StateError
 from tideturn.flow.joining import Joiner
@@ -22,7 +25,7 @@ from tideturn.flow.store import Store
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.spec import FREE_ON_LOADING
 from tideturn.pipeline.state import State, read_model_file
-from tideturn.topics import Commit, rejection_headers
+from tideturn.topics import Commit, Progress, rejection_headers
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +51,12 @@ class Processor(ABC):
     def state(self) -> State:
         return State({}, {})
 
+    def scored(self, progress: Progress) -> Progress:
+        return progress
+
+    def reading(self) -> Reading:
+        return no_samples
+
     def carry_out_orders(self) -> None:  # noqa: B027
         """Those in the commit record that the processor was opened with."""
 
@@ -57,7 +66,7 @@ class Processor(ABC):
     def say_once(self, message: str, subject: str = "") -> None:
         if (subject or message) not in self._said and len(self._said) < _MAX_SAID:
             self._said.add(subject or message)
-            log.warning("%s[%d]: %s", self._config.title, self._partition, message)
+            log.warning(message, extra=place_of(self._config, self._partition))
 
     def _decoded(self, records: Sequence[Any], kind: type) -> list[Any]:
         try:
@@ -107,6 +116,12 @@ class ModelProcessor(Processor):
 
     def state(self) -> State:
         return self.server.state()
+
+    def scored(self, progress: Progress) -> Progress:
+        return with_scores(progress, self.server)
+
+    def reading(self) -> Reading:
+        return read_model(self.server)
 
     def carry_out_orders(self) -> None:
         pipeline = self.server.pipeline
@@ -164,6 +179,9 @@ class JoinerProcessor(Processor):
 
     def state(self) -> State:
         return State(self._joiner.facts(), {})
+
+    def reading(self) -> Reading:
+        return read_joiner(self._joiner)
 
 
 async def open_processor(

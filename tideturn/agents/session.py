@@ -9,13 +9,16 @@ import xxhash
 from msgspec.structs import replace
 
 from tideturn.agents.checkpoints import Checkpoints
-from tideturn.agents.commits import Transactions
+from tideturn.agents.commits import Send, Transactions
 from tideturn.agents.processors import Processor
+from tideturn.agents.progress import with_change, with_rejection
+from tideturn.agents.readings import no_samples
 from tideturn.agents.registry import RegistryUnavailableError
+from tideturn.agents.status import PartitionStatus
 from tideturn.agents.stores import StoreLog
 from tideturn.agents.transport import Fetch
-from tideturn.config import PipelineConfig
 from tideturn.errors import TideturnError
+from tideturn.pipeline.state import state_bytes
 from tideturn.topics import Commit, Kept
 
 _COMMIT_SECONDS = 0.025
@@ -39,7 +42,7 @@ class Session:
 
     def __init__(
         self,
-        config: PipelineConfig,
+        status: PartitionStatus,
         commit: Commit,
         processor: Processor,
         transactions: Transactions,
@@ -47,7 +50,7 @@ class Session:
         store_log: StoreLog | None,
     ) -> None:
         assert commit.replay_from is not None and commit.watermark is not None
-        self._config, self._processor = config, processor
+        self._status, self._config, self._processor = status, status.config, processor
         self._transactions, self._checkpoints, self._store_log = transactions, checkpoints, store_log
         self._commit, self._watermark = commit, commit.watermark
         self.position = commit.replay_from  # The next input offset.
@@ -56,7 +59,9 @@ class Session:
         self._lag_shown_for: int | None = None
         self._has_orders = commit.freeze is not None or commit.roll_back_to is not None
         self._must_checkpoint = processor.has_state and (not commit.checkpoint or self._has_orders)
-        self._behind = False
+        self._behind, self._progress = False, commit.progress
+        if not self.replaying:
+            self._show()
 
     @property
     def replaying(self) -> bool:
@@ -65,6 +70,7 @@ class Session:
     async def take(self, fetch: Fetch) -> None:
         """Process a fetch that starts at `position`."""
         records, self._behind = fetch.records, fetch.n_behind > _ROWS_BEHIND
+        self._status.lag, self._status.moved_at = max(0, fetch.n_behind), time.monotonic()
         if self.replaying:
             n_replayed = bisect_left(records, self._watermark, key=_offset)
             await self._process(records[:n_replayed], True, publish=False)
@@ -72,6 +78,7 @@ class Session:
             if self.replaying:
                 return
             self._check_replay()
+            self._show()
         if self._has_orders:
             await self._commit_outputs(checkpoint=True)
         try:
@@ -80,6 +87,7 @@ class Session:
             await self._commit_outputs(checkpoint=False)
             raise
         self.position = fetch.end
+        self._status.took(records)
 
     def next_duty_at(self) -> float:
         """When `do_duties` next has work, on the monotonic clock."""
@@ -116,7 +124,21 @@ class Session:
             if send.topic == self._processor.main_output:
                 self._digest.update(b"".join(send.values))  # type: ignore[arg-type]
             if publish:
+                self._count(send)
                 await self._transactions.write(send)
+
+    def _count(self, send: Send) -> None:
+        if send.topic == self._config.topics.rejected:
+            self._progress = with_rejection(self._progress, dict(send.headers)["code"].decode())
+        elif send.topic == self._config.topics.changes:
+            self._progress, features = with_change(self._progress, send.values[0] or b"")
+            self._status.name_features(features)
+
+    def _show(self) -> None:
+        """Only at the watermark, where the processor's counts are those of the committed output."""
+        status = self._status
+        status.unsaved = self._rows
+        status.show(self._processor.scored(self._progress), self._processor.reading() if status.is_read else no_samples)
 
     def _check_replay(self) -> None:
         if self._rows != self._commit.rows:
@@ -135,11 +157,15 @@ class Session:
             commit = await self._write_checkpoint(commit)
         if checkpoint or not self._processor.has_state:
             commit, self._rows, self._digest = replace(commit, replay_from=self.position), 0, xxhash.xxh3_64()
-        commit = replace(commit, rows=self._rows, digest=self._digest.hexdigest())
+        progress = replace(self._processor.scored(self._progress), lag=self._status.lag)
+        commit = replace(commit, rows=self._rows, digest=self._digest.hexdigest(), progress=progress)
         show_lag = checkpoint or now - self._lag_shown_at >= _SHOW_LAG_SECONDS
         await self._transactions.commit(commit, show_lag=show_lag)
         self._commit, self._watermark = commit, self.position
+        self._status.has_committed()
         if show_lag:
+            if checkpoint or self._lag_shown_for != self.position:
+                self._show()
             self._lag_shown_at, self._lag_shown_for = now, self.position
         if checkpoint:
             if self._store_log:
@@ -154,7 +180,9 @@ class Session:
         history, now = commit.history, time.time()
         is_kept = not history or now - history[0].time >= self._config.running.history_interval
         history = history[: _KEPT_CHECKPOINTS - is_kept]
-        keys = await self._checkpoints.write(self._processor.state(), history)
+        state = self._processor.state()
+        self._progress = replace(self._progress, checkpointed_at=now, state_bytes=state_bytes(state))
+        keys = await self._checkpoints.write(state, history)
         if self._store_log:
             await self._store_log.write_changes(self._transactions)
         history = (Kept(keys, now, self.position), *history) if is_kept else history

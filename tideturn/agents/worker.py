@@ -6,12 +6,15 @@ import gc
 import logging
 import signal
 from collections.abc import Collection
+from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
 from typing import IO
 
 from tideturn.agents.app import PipelineApp
+from tideturn.agents.endpoint import serving
 from tideturn.agents.session import InputLostError
+from tideturn.agents.status import StageStatus
 from tideturn.config import PipelineConfig
 from tideturn.errors import ConfigError, StateError, TideturnError
 from tideturn.pipeline.core import warm_up
@@ -19,11 +22,12 @@ from tideturn.pipeline.core import warm_up
 log = logging.getLogger(__name__)
 
 
-async def run_worker(configs: Collection[PipelineConfig], data_dir: Path) -> None:
+async def run_worker(configs: Collection[PipelineConfig], data_dir: Path, endpoint: tuple[str, int] | None) -> None:
     """A pipeline that needs a person stops alone. Any other failure ends the worker, to be restarted."""
     own_dir, lock = _claim_directory(data_dir)
-    with lock:
-        apps = [PipelineApp(stage, own_dir) for config in configs for stage in config.stages()]
+    stages = [StageStatus(stage, is_read=bool(endpoint)) for config in configs for stage in config.stages()]
+    with lock, serving(stages, *endpoint) if endpoint else nullcontext():
+        apps = [PipelineApp(stage, own_dir) for stage in stages]
         for app in apps:
             await app.prepare()
         for config in configs:
@@ -54,7 +58,7 @@ async def _run_pipeline(stages: list[PipelineApp]) -> str:
             for stage in stages:
                 group.create_task(stage.run())
     except* TideturnError as errors:
-        log.error("%s has stopped: %s", name, _with_way_out(errors.exceptions[0], name))
+        log.error("%s has stopped: %s", name, _with_way_out(errors.exceptions[0], name), extra={"pipeline": name})
     return name
 
 

@@ -1,9 +1,8 @@
 """What commands share in talking to a person. Results go to standard output, all else to standard error."""
 
-import logging
+import functools
 import re
-import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from rich.console import Console
@@ -28,7 +27,7 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.2%}"
 
 
-def announce_compiling() -> None:
+def announce_compiling(say: Callable[[str], None] = functools.partial(err.print, style="dim")) -> None:  # noqa: B008
     """Say so, once, if a kernel is not in the cache."""
     from numba.core import event
 
@@ -38,7 +37,7 @@ def announce_compiling() -> None:
         def on_start(self, _: Any) -> None:
             if not self.said:
                 self.said = True
-                err.print("Compiling the learner. This happens only the first time.", style="dim")
+                say("Compiling the learner. This happens only the first time.")
 
         def on_end(self, _: Any) -> None:
             pass
@@ -46,14 +45,13 @@ def announce_compiling() -> None:
     event.register("numba:compile", Announcer())
 
 
-def run_with_kafka(main: Coroutine[Any, Any, Result], *, verbose: bool = False) -> Result:
+def run_with_kafka(main: Coroutine[Any, Any, Result]) -> Result:
     import uvloop
     from aiokafka.errors import KafkaError
 
-    logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(levelname)s %(message)s")
-    # The libraries log each retry as an error. What matters reaches us as an exception.
-    logging.getLogger().setLevel(logging.INFO if verbose else logging.CRITICAL)
-    logging.getLogger("tideturn").setLevel(logging.INFO)
+    from tideturn.cli.logs import start_logging
+
+    start_logging()
     try:
         return uvloop.run(main)
     except (KafkaError, TimeoutError) as error:

@@ -1,38 +1,19 @@
 """Replaying a file through a pipeline, with no broker."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tideturn.cli.console import err, printable
 from tideturn.cli.files import RowFile
-from tideturn.errors import ConfigError, TideturnError, unknown_name
-from tideturn.pipeline.core import Outcome, Pipeline
+from tideturn.cli.history import History
+from tideturn.cli.results import Results
+from tideturn.errors import ConfigError, unknown_name
+from tideturn.pipeline.batch import Batch
+from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.messages import event_lines, prediction_lines
 from tideturn.pipeline.spec import FREE_ON_LOADING, resolve
-from tideturn.pipeline.state import read_model_file, state_bytes, write_model_file
+from tideturn.pipeline.state import read_model_file, state_bytes
 from tideturn.pipeline.times import seconds_in
-
-REJECTIONS_SHOWN = 5
-CHANGES_KEPT = 10
-
-
-@dataclass
-class Outputs:
-    predictions: Path | None = None
-    changes: Path | None = None
-    save: Path | None = None
-
-    def check(self, *sources: Path | None) -> None:
-        """Fail before the work rather than after it."""
-        paths = [path.resolve() for path in (self.predictions, self.changes, self.save) if path]
-        if len(set(paths)) < len(paths) or any(source and source.resolve() in paths for source in sources):
-            raise TideturnError("the input, --predictions, --changes and --save must be different files")
-        for path in paths:
-            if not path.parent.is_dir():
-                raise TideturnError(f"cannot write {path}: its folder does not exist")
 
 
 def open_pipelines(options: dict[str, Any], learners: Sequence[str], load: Path | None) -> list[Pipeline]:
@@ -64,48 +45,33 @@ def horizon_query(pipeline: Pipeline, horizon: str | None) -> dict[str, Any]:
     return {"horizon": horizon}
 
 
-class Replay:
-    """One pass over a file. The outputs and the messages about rows are the first pipeline's."""
+def replay(
+    pipelines: Sequence[Pipeline], file: RowFile, results: Results, query: dict[str, Any]
+) -> tuple[list[dict[str, Any]], list[History]]:
+    """One pass over a file, and each pipeline's report. The results are the first pipeline's."""
+    pipeline, *others = pipelines
+    histories = [History(each, each.task.totals()) for each in pipelines if results.outputs.report]
+    first_row, n_accepted = pipeline.rows, 0
+    batches = file.batches(pipeline.spec, list(pipeline.schema.features))
+    for batch in _cut_where_due(batches, histories[0]) if histories else batches:
+        offsets = range(pipeline.rows, pipeline.rows + len(batch))
+        outcome = pipeline.process(batch)
+        n_accepted += len(batch) - len(outcome.rejected)
+        results.add_rejections("Row", [(offsets[row] - first_row, fault) for row, fault in outcome.rejected])
+        if results.outputs.predictions:
+            results.add_predictions(prediction_lines(batch, outcome, 0, offsets))
+        results.add_changes(event_lines(outcome.changes, 0, offsets))
+        for other in others:
+            other.process(batch)
+        for history in histories:
+            history.note(history.pipeline.task.totals())
+    results.finish(pipeline, n_accepted, pipeline.target_problem())
+    return [each.report(**query) | {"state_bytes": state_bytes(each.state())} for each in pipelines], histories
 
-    def __init__(self, pipelines: Sequence[Pipeline]) -> None:
-        self._pipelines = pipelines
-        self.first_changes: list[dict[str, Any]] = []
-        self._n_rejected = 0
 
-    def run(self, file: RowFile, outputs: Outputs, query: dict[str, Any]) -> list[dict[str, Any]]:
-        """Each pipeline's report."""
-        pipeline, *others = self._pipelines
-        first_row = pipeline.rows
-        with ExitStack() as stack:
-            predictions = changes = None
-            for batch in file.batches(pipeline.spec, list(pipeline.schema.features)):
-                offsets = range(pipeline.rows, pipeline.rows + len(batch))
-                outcome = pipeline.process(batch)
-                self._note(outcome, offsets.start - first_row)
-                for other in others:
-                    other.process(batch)
-                # Opened late, so that a wrong input leaves earlier results as they were.
-                if outputs.predictions:
-                    predictions = predictions or stack.enter_context(outputs.predictions.open("wb"))
-                    predictions.write(prediction_lines(batch, outcome, 0, offsets))
-                if outputs.changes:
-                    changes = changes or stack.enter_context(outputs.changes.open("wb"))
-                    changes.write(event_lines(outcome.changes, 0, offsets))
-        if pipeline.rows - first_row == self._n_rejected:
-            raise TideturnError("every row was rejected" if self._n_rejected else "the file has no rows")
-        if problem := pipeline.target_problem():
-            raise TideturnError(problem)
-        for warning in pipeline.warnings():
-            err.print(f"Warning: {warning}")
-        if outputs.save:
-            write_model_file(pipeline.state(), outputs.save)
-        return [each.report(**query) | {"state_bytes": state_bytes(each.state())} for each in self._pipelines]
-
-    def _note(self, outcome: Outcome, first_row: int) -> None:
-        self.first_changes += [fields for _, fields in outcome.changes[: CHANGES_KEPT - len(self.first_changes)]]
-        for row, fault in outcome.rejected:
-            if fault.code == "continuous_target":
-                raise TideturnError(fault.detail)
-            self._n_rejected += 1
-            if self._n_rejected <= REJECTIONS_SHOWN:
-                err.print(f"Row {first_row + row} is set aside: {printable(fault)}")
+def _cut_where_due(batches: Iterator[Batch], history: History) -> Iterator[Batch]:
+    for batch in batches:
+        first = 0
+        while rows := range(first, min(len(batch), first + history.rows_until_due)):
+            yield batch.take(rows)
+            first = rows.stop

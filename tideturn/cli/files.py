@@ -47,6 +47,7 @@ class RowFile:
             raise TideturnError("--decimal takes . or ,")
         self._path, self._encoding, self._decimal = path, encoding, decimal
         self._is_text = False
+        self.name = "standard input" if str(path) == "-" else path.name
 
     def batches(self, spec: Spec, known_fields: Collection[str] = ()) -> Iterator[Batch]:
         records, columns, messages = RecordReader(spec), ColumnReader(spec), MessageReader(spec)

@@ -8,7 +8,7 @@ from rich.tree import Tree
 
 from tideturn.cli.console import out, printable, run_with_kafka
 from tideturn.cli.evaluate import horizon_query
-from tideturn.cli.summary import print_clusters, print_report, table
+from tideturn.cli.summary import clusters_table, print_report, table
 from tideturn.config import load_pipeline_config
 from tideturn.pipeline.clustering.merging import merged_clusters
 from tideturn.pipeline.core import Pipeline
@@ -54,7 +54,7 @@ def print_models(described: dict[str, Any], depth: int) -> None:
         _print(key, described[key], 0, depth)
     if len(described.get("partitions", ())) > 1 and "clusters" in described:
         out.rule("all partitions")
-        print_clusters(described["clusters"])
+        out.print(clusters_table(described["clusters"]))
 
 
 def _print(title: str, value: Any, level: int, depth: int) -> None:

@@ -64,18 +64,61 @@ def broker(
 def worker(
     config: ConfigFile,
     data_dir: Annotated[Path, Option(help="Local copies of the models")] = Path("tideturn-data/worker"),
+    metrics_port: Annotated[
+        int | None, Option(min=1, max=65535, envvar="TIDETURN_METRICS_PORT", help="Serve /metrics, /healthz, /readyz")
+    ] = None,
+    metrics_host: Annotated[str, Option(envvar="TIDETURN_METRICS_HOST", help="Where to serve them")] = "127.0.0.1",
+    json_logs: Annotated[bool, Option("--json-logs", help="Log a JSON object on each line")] = False,
     verbose: Annotated[bool, Option("--verbose", help="Log what Faust and aiokafka say too")] = False,
 ) -> None:
     """Run the config's pipelines. Start more workers to scale."""
+    import logging
+
+    from tideturn.cli.console import announce_compiling, run_with_kafka
+    from tideturn.cli.logs import start_logging
     from tideturn.config import load_config
 
-    pipelines = load_config(config)
+    log = logging.getLogger("tideturn")
+    start_logging(verbose=verbose, as_json=json_logs)
+    try:
+        pipelines = load_config(config)
 
-    from tideturn.agents.worker import run_worker
-    from tideturn.cli.console import announce_compiling, run_with_kafka
+        from tideturn.agents.worker import run_worker
 
-    announce_compiling()
-    run_with_kafka(run_worker(pipelines.values(), data_dir), verbose=verbose)
+        announce_compiling(log.info)
+        run_with_kafka(run_worker(pipelines.values(), data_dir, (metrics_host, metrics_port) if metrics_port else None))
+    except Exception as error:
+        if not json_logs:
+            raise
+        is_ours = isinstance(error, TideturnError | OSError)
+        log.critical("%s", error, exc_info=not is_ours)
+        raise typer.Exit(2 if is_ours else 1) from None
+
+
+@app.command("compile")
+def compile_learners(config: Annotated[Path | None, Argument(help="Only this config's learners")] = None) -> None:
+    """Compile the learners now, as when building an image, so that no later run waits for it."""
+    from tideturn.config import load_config
+    from tideturn.learners.registry import LEARNERS
+    from tideturn.pipeline.core import warm_up
+
+    every = [(task, name) for task, names in LEARNERS.items() for name in names]
+    for task, name in [(p.spec.task, p.spec.learner) for p in load_config(config).values()] if config else every:
+        print(f"{name} ({task})", flush=True)
+        warm_up({"task": task, "learner": name})
+
+
+@app.command()
+def watch(
+    config: ConfigFile,
+    pipeline: Annotated[str | None, Argument(help="Which pipeline of the config")] = None,
+    seconds: Annotated[float | None, Option(min=0, help="End after this long; by default, at Ctrl-C")] = None,
+) -> None:
+    """Follow a running pipeline's scores and changes live."""
+    from tideturn.cli.watch import run_watch
+    from tideturn.config import load_pipeline_config
+
+    run_watch(load_pipeline_config(config, pipeline), seconds)
 
 
 @app.command()
@@ -125,14 +168,15 @@ def evaluate(
     predictions: Annotated[Path | None, Option(help="Write the predictions here, as JSON Lines")] = None,
     changes: Annotated[Path | None, Option(help="Write the change events here, as JSON Lines")] = None,
     save: Annotated[Path | None, Option(help="Write the model here")] = None,
+    report: Annotated[Path | None, Option(help="Write a report here, as one HTML file")] = None,
     load: Annotated[Path | None, Option(help="Go on from this model")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON")] = False,
     encoding: Encoding = None,
     decimal: Decimal = None,
 ) -> None:
-    from tideturn.cli.evaluate import Outputs
     from tideturn.cli.files import RowFile
     from tideturn.cli.replaying import pipeline_options, replay_and_print
+    from tideturn.cli.results import Outputs
 
     given: dict[str, object] = {
         "target": target,
@@ -145,8 +189,8 @@ def evaluate(
     options, routing = pipeline_options(given | {"label_delay": label_delay}, settings or [], config, pipeline)
     if context.info_name == "cluster" and options.setdefault("task", "clustering") != "clustering":
         raise ConfigError(f"the task is {options['task']}, so use `tideturn evaluate`")
-    outputs = Outputs(predictions, changes, save)
-    outputs.check(file, labels)
+    outputs = Outputs(predictions, changes, save, report)
+    outputs.check(file, labels, config)
     files = [RowFile(path, encoding, decimal) for path in (file, labels) if path]
     replay_and_print(files, options, routing, learners or [], horizon, load, outputs, as_json)
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from tideturn.cli.backtest import Backtest
 from tideturn.cli.console import announce_compiling
-from tideturn.cli.evaluate import Outputs, Replay, horizon_query, open_pipelines
+from tideturn.cli.evaluate import horizon_query, open_pipelines, replay
 from tideturn.cli.files import RowFile, as_sent
+from tideturn.cli.results import Outputs, Results
 from tideturn.cli.summary import print_comparison, print_report
 from tideturn.config import load_pipeline_config, typed_value
 from tideturn.errors import ConfigError
@@ -57,6 +57,8 @@ def replay_and_print(
     is_staged = routing.joins or options.get("group_by")
     if len(learners) > 1 and (outputs.predictions or outputs.changes or outputs.save or load or is_staged):
         raise ConfigError("--predictions, --changes, --save, --load, late labels and groups take a single --learner")
+    if options.get("group_by") and (outputs.save or load):
+        raise ConfigError("a model file holds one model, so --save and --load cannot go with `group_by`")
     if horizon and options.get("task") == "regression":
         options["horizon"], horizon = horizon, None
     announce_compiling()
@@ -64,18 +66,20 @@ def replay_and_print(
     query, spec = horizon_query(pipelines[0], horizon), pipelines[0].spec
     if spec.target is None and spec.task != "clustering":
         raise ConfigError("name the column that holds the label with --target")
-    if is_staged:
-        backtest = Backtest(msgspec.structs.asdict(spec), routing, load)
-        reports, changes = (
-            [backtest.run(files[0], files[1] if len(files) > 1 else None, outputs)],
-            backtest.first_changes,
-        )
-    else:
-        replay = Replay(pipelines)
-        reports, changes = replay.run(files[0], outputs, query), replay.first_changes
+    with Results(outputs) as results:
+        if is_staged:
+            from tideturn.cli.backtest import Backtest
+
+            reports, histories = Backtest(pipelines[0], routing, results).run(*files)
+        else:
+            reports, histories = replay(pipelines, files[0], results, query)
+    if outputs.report:
+        from tideturn.cli.report.page import write_report
+
+        write_report(outputs.report, files[0].name, reports, histories, results.changes)
     if as_json:
         print(msgspec.json.encode(reports[0] if len(reports) == 1 else {"learners": reports}).decode())
     elif len(reports) == 1:
-        print_report(reports[0], changes)
+        print_report(reports[0], results.first_changes)
     else:
         print_comparison(reports)

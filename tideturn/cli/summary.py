@@ -10,31 +10,38 @@ from tideturn.cli.console import out, percent, printable
 
 _ROWS_SHOWN, _FIELDS_SHOWN = 20, 8
 _FLEET_COUNTS = ("groups", "served_by_own", "served_accuracy", "served_mae")
-_BASELINE = "  always"
+BASELINE = "  always"
 
 
-def _figure(value: Any) -> str:
+def figure(value: Any) -> str:
     return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
+PREDICTOR_NAMES = {
+    "model": "the model",
+    "majority": "always the majority",
+    "last_label": "always the last label",
+    "mean": "always the mean",
+    "last_value": "always the last value",
+}
 _SCORES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "accuracy": ("accuracy", percent),
-    "majority_accuracy": (f"{_BASELINE} the majority", percent),
-    "last_label_accuracy": (f"{_BASELINE} the last label", percent),
+    "majority_accuracy": (f"{BASELINE} the majority", percent),
+    "last_label_accuracy": (f"{BASELINE} the last label", percent),
     "balanced_accuracy": ("balanced accuracy", percent),
-    "kappa": ("kappa", _figure),
-    "log_loss": ("log-loss", _figure),
-    "mae": ("MAE", _figure),
-    "mean_mae": (f"{_BASELINE} the mean", _figure),
-    "last_value_mae": (f"{_BASELINE} the last value", _figure),
-    "rmse": ("RMSE", _figure),
-    "r2": ("R²", _figure),
-    "sse": ("SSE", _figure),
-    "separation": ("separation", _figure),
+    "kappa": ("kappa", figure),
+    "log_loss": ("log-loss", figure),
+    "mae": ("MAE", figure),
+    "mean_mae": (f"{BASELINE} the mean", figure),
+    "last_value_mae": (f"{BASELINE} the last value", figure),
+    "rmse": ("RMSE", figure),
+    "r2": ("R²", figure),
+    "sse": ("SSE", figure),
+    "separation": ("separation", figure),
     "noise": ("noise", percent),
     "purity": ("purity", percent),
-    "entropy": ("entropy", _figure),
-    "adjusted_rand": ("adjusted Rand", _figure),
+    "entropy": ("entropy", figure),
+    "adjusted_rand": ("adjusted Rand", figure),
 }
 
 
@@ -49,21 +56,26 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Any]], *, n_left: int
 
 
 def describe_change(change: dict[str, Any]) -> str:
+    return f"{change['kind']} at row {change['row']:,}: {explain_change(change)}"
+
+
+def explain_change(change: dict[str, Any]) -> str:
     if change["kind"] == "clusters":
-        other = "".join(f" {link} {change[link]}" for link in ("from", "into") if link in change)
-        return f"at row {change['row']:,}: cluster {change['cluster']} {change['event']}{other}"
-    rise = (
-        f"error {change['error_before']:.3g} -> {change['error_after']:.3g}" if "error_before" in change else "inputs"
-    )
+        text = f"cluster {change['cluster']} {change['event']}"
+        text += "".join(f" {link} {change[link]}" for link in ("from", "into") if link in change)
+    elif "error_before" in change:
+        text = f"error {change['error_before']:.3g} -> {change['error_after']:.3g}"
+    else:
+        text = "inputs"
     if "class" in change:
-        rise += f" on class {change['class']}"
-    if change["features"]:
-        rise += f" ({', '.join(change['features'][:3])})"
+        text += f" on class {change['class']}"
+    if change.get("features"):
+        text += f" ({', '.join(change['features'][:3])})"
     if "concept" in change:
-        rise += f", {'back to' if change['returning'] else 'new'} concept {change['concept']}"
+        text += f", {'back to' if change['returning'] else 'new'} concept {change['concept']}"
     if change.get("where"):
-        rise += ", where " + ", ".join(f"{cell['field']} is {cell['value']}" for cell in change["where"][:3])
-    return printable(f"{change['kind']} at row {change['row']:,}: {rise}")
+        text += ", where " + ", ".join(f"{cell['field']} is {cell['value']}" for cell in change["where"][:3])
+    return printable(text + (f", in group {change['group']}" if "group" in change else ""))
 
 
 def print_report(report: dict[str, Any], changes: Sequence[dict[str, Any]]) -> None:
@@ -73,50 +85,53 @@ def print_report(report: dict[str, Any], changes: Sequence[dict[str, Any]]) -> N
         f"{report['changes']:,} changes, {report['state_bytes']:,} bytes of state"
     )
     if report["task"] == "clustering":
-        print_clusters(report["clusters"])
+        out.print(clusters_table(report["clusters"]))
         over = f"over a horizon of {report['horizon']:,} rows; " if report.get("horizon") else ""
-        scores = ", ".join(f"{name} {text}" for name, text in _scores(report).items())
+        scores = ", ".join(f"{name} {text}" for name, text in named_scores(report).items())
         out.print(f"{over}on the last {report['scored_rows']:,} rows: {scores}")
     else:
-        overall, recent = _scores(report), _scores(report | report["recent"])
+        overall, recent = named_scores(report), named_scores(report | report["recent"])
         headings = ["", "all rows", f"last {report['recent']['labelled']:,}"]
         out.print(table(headings, ([name, overall[name], recent[name]] for name in overall)))
     if commonest := sorted(report.get("classes", []), key=lambda scores: -scores["rows"])[:_ROWS_SHOWN]:
         classes = [
-            [c["label"], f"{c['rows']:,}", percent(c["precision"]), percent(c["recall"]), _figure(c["pr_auc"])]
+            [c["label"], f"{c['rows']:,}", percent(c["precision"]), percent(c["recall"]), figure(c["pr_auc"])]
             for c in commonest
         ]
         out.print(table(["class", "rows", "precision", "recall", "PR AUC"], classes))
     if counts := report.get("labels") or {key: report[key] for key in _FLEET_COUNTS if key in report}:
-        out.print(", ".join(f"{key.replace('_', ' ')} {_figure(value)}" for key, value in counts.items()))
+        out.print(", ".join(f"{key.replace('_', ' ')} {figure(value)}" for key, value in counts.items()))
     for change in changes:
         out.print(describe_change(change))
     if report["changes"] > len(changes):
         out.print(f"... and {report['changes'] - len(changes):,} more; --changes FILE writes them all")
 
 
-def print_clusters(clusters: Sequence[dict[str, Any]]) -> None:
+def clusters_table(clusters: Sequence[dict[str, Any]], n_shown: int = _ROWS_SHOWN) -> Table:
+    return table([f"{len(clusters)} clusters", "centre", "weight"], cluster_rows(clusters, n_shown), n_left=2)
+
+
+def cluster_rows(clusters: Sequence[dict[str, Any]], n_shown: int = _ROWS_SHOWN) -> list[list[Any]]:
     def place(cluster: dict[str, Any]) -> str:
         names = cluster.get("dimensions", list(cluster["center"]))
-        values = [f"{name}={_figure(cluster['center'][name])}" for name in names[:_FIELDS_SHOWN]]
+        values = [f"{name}={figure(cluster['center'][name])}" for name in names[:_FIELDS_SHOWN]]
         return ", ".join(values + ["..."] * (len(names) > _FIELDS_SHOWN))
 
-    heaviest = sorted(clusters, key=lambda cluster: -cluster["weight"])[:_ROWS_SHOWN]
-    rows = [[cluster.get("id", ""), place(cluster), f"{cluster['weight']:,.1f}"] for cluster in heaviest]
-    out.print(table([f"{len(clusters)} clusters", "centre", "weight"], rows, n_left=2))
+    heaviest = sorted(clusters, key=lambda cluster: -cluster["weight"])[:n_shown]
+    return [[cluster.get("id", ""), place(cluster), f"{cluster['weight']:,.1f}"] for cluster in heaviest]
 
 
 def print_comparison(reports: Sequence[dict[str, Any]]) -> None:
     """A row for each learner, then one for each baseline, which they share."""
-    first = _scores(reports[0])
-    own = [name for name in first if not name.startswith(_BASELINE)]
-    rows = [[r["learner"], *map(_scores(r).get, own), r["changes"], f"{r['state_bytes']:,}"] for r in reports]
+    first = named_scores(reports[0])
+    own = [name for name in first if not name.startswith(BASELINE)]
+    rows = [[r["learner"], *map(named_scores(r).get, own), r["changes"], f"{r['state_bytes']:,}"] for r in reports]
     rows += [[name.strip(), first[name]] for name in first if name not in own]
     out.print(f"{reports[0]['rows']:,} rows, {reports[0]['rejected']:,} rejected")
     out.print(table(["learner", *own, "changes", "state bytes"], rows))
 
 
-def _scores(report: dict[str, Any]) -> dict[str, str]:
+def named_scores(report: dict[str, Any]) -> dict[str, str]:
     return {name: show(report[key]) for key, (name, show) in _SCORES.items() if key in report}
 
 

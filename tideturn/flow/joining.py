@@ -26,6 +26,7 @@ class _Waiter(msgspec.Struct, array_like=True, gc=False):
     owner: int = 0
     partition: int = 0
     offset: int = 0
+    since: int | None = None  # The joiner's time when the row came, if it had one.
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -87,6 +88,12 @@ class _Clock(msgspec.Struct):
     behind: bool = True
 
 
+class _Tallies(msgspec.Struct):
+    n_timed: int = 0  # Waiting rows with a `since`,
+    since: int = 0  # and the sum of those.
+    early_labels: int = 0
+
+
 class Joiner:
     """A pure function of its arrivals. A row stays known, even once labelled, until its wait is over."""
 
@@ -99,10 +106,23 @@ class Joiner:
         )  # Of the input, and of labels.
         self._next_ticket: int = facts.get("next_ticket", 0)
         self.counts: dict[str, int] = facts.get("counts", dict.fromkeys(("waiting", *COUNTS), 0))
+        self._tallies = msgspec.convert(facts.get("tallies", {}), _Tallies)
+        self._since: int | None = None
+
+    @property
+    def early_labels(self) -> int:
+        """Those that came when no row had their id. They count as joined too, once it does."""
+        return self._tallies.early_labels
+
+    @property
+    def waited_seconds(self) -> float:
+        """The waiting rows' ages, summed, by the latest source's time."""
+        return max(0.0, self._latest_time() * self._tallies.n_timed - self._tallies.since)
 
     def facts(self) -> dict[str, Any]:
         queues = {"rows": self._rows.facts(), "early": self._early.facts()}
-        return queues | {"clocks": self._clocks, "next_ticket": self._next_ticket, "counts": self.counts}
+        counts = {"next_ticket": self._next_ticket, "counts": self.counts, "tallies": self._tallies}
+        return queues | counts | {"clocks": self._clocks}
 
     def join(self, arrival: Arrival) -> dict[int, Parcel]:
         """What to send to each model partition."""
@@ -111,6 +131,9 @@ class Joiner:
         clock, parcels = clocks[arrival.partition], _Parcels(arrival.partition)
         clock.behind = arrival.behind
         now, previous, rows, tickets = clock.time, clock.previous, [], []
+        # For ages. One time may be wild, so it takes two here as well.
+        began = max([self._latest_time(), *sorted(e.time for e in arrival.entries[:2] if e.is_timed)[-2:-1]])
+        self._since = int(began) if began > -_NEVER else None
         # Comparisons, since `min` and `max` would take a fifth of the time.
         for entry in arrival.entries:
             time = entry.time
@@ -145,6 +168,10 @@ class Joiner:
             ticket, self._next_ticket = self._next_ticket, self._next_ticket + 1
             label = known.label if known and entry.label is None else entry.label
             waiter = _Waiter(ticket, label, arrival.owner, arrival.partition, entry.offset)
+            if label is None and self._since is not None:
+                waiter.since = self._since
+                self._tallies.n_timed += 1
+                self._tallies.since += self._since
             if label is not None and (arrival.routing.default_label is None or not key):
                 parcels.teach(waiter, label)
             self.counts["waiting" if label is None else "joined"] += 1
@@ -159,13 +186,13 @@ class Joiner:
         if not (stored := self._store.get(key)):
             self._store.put(key, _encode(_Waiter(None, entry.label)), is_new=True)
             self._early.push((entry.id or "", time))
+            self._tallies.early_labels += 1
         elif (waiter := _decode_waiter(stored)).label is not None:
             self.counts["duplicate_labels"] += 1
         else:
             waiter.label = entry.label
             self._store.put(key, _encode(waiter))
-            self.counts["joined"] += 1
-            self.counts["waiting"] -= 1
+            self._end_wait(waiter, "joined")
             if routing.default_label is None:  # Otherwise all rows are learned at the end of their wait, in order.
                 parcels.teach(waiter, entry.label)
 
@@ -189,8 +216,7 @@ class Joiner:
             self._store.delete(key)
             if waiter.label is None:
                 label = routing.default_label if is_over else None
-                self.counts["waiting"] -= 1
-                self.counts["evicted" if not is_over else "expired" if label is None else "defaulted"] += 1
+                self._end_wait(waiter, "evicted" if not is_over else "expired" if label is None else "defaulted")
                 parcels.teach(waiter, label)
             elif routing.default_label is not None:
                 parcels.teach(waiter, waiter.label)
@@ -199,6 +225,16 @@ class Joiner:
             if (waiter := self._waiter(key)) and waiter.ticket is None:
                 self._store.delete(key)
                 self.counts["orphan_labels" if is_over else "evicted"] += 1
+
+    def _end_wait(self, waiter: _Waiter, outcome: str) -> None:
+        self.counts[outcome] += 1
+        self.counts["waiting"] -= 1
+        if waiter.since is not None:
+            self._tallies.n_timed -= 1
+            self._tallies.since -= waiter.since
+
+    def _latest_time(self) -> float:
+        return max((clock.time for clocks in self._clocks for clock in clocks), default=-_NEVER)
 
     def _waiter(self, key: bytes) -> _Waiter | None:
         value = self._store.get(key)

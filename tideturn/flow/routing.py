@@ -157,7 +157,7 @@ def _objects(records: Sequence[Any]) -> tuple[Sequence[Any], list[Any], Rejected
 
 
 def _column(rows: list[Any], name: str | None) -> list[Any]:
-    return list(map(field_of if name and "." in name else dict.get, rows, repeat(name)))  # type: ignore[arg-type]
+    return list(map(field_of if name and "." in name else dict.get, rows, repeat(name)))
 
 
 def _names(rows: list[Any], name: str | None) -> list[str | None]:

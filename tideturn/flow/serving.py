@@ -20,6 +20,7 @@ from tideturn.pipeline.decoding import MessageReader
 from tideturn.pipeline.messages import encode_lines, event_lines, prediction_messages
 from tideturn.pipeline.spec import Spec, resolve
 from tideturn.pipeline.state import State
+from tideturn.pipeline.task import Totals
 
 
 class Rejection(NamedTuple):
@@ -69,6 +70,15 @@ class Server:
             self.fleet.save()
             state.facts["fleet"] = {"spec": self.spec, "counts": self.fleet.counts}
         return state
+
+    def totals(self) -> Totals:
+        """With a fleet, the model's sum is that of the answers that were really given."""
+        totals = self.pipeline.task.totals()
+        if not self.fleet or not totals.sums:
+            return totals
+        scored, loss = self.fleet.counts["scored"], self.fleet.counts["loss"]
+        served = {"model": loss if self.spec.task == "regression" else scored - loss}
+        return Totals(scored, totals.sums | served) if not self.spec.horizon else Totals()
 
     def serve(self, parcel: Parcel) -> Served:
         served = Served()

@@ -18,7 +18,7 @@ from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.scores import NO_PREDICTION, ClassScores
 from tideturn.pipeline.spec import Spec
 from tideturn.pipeline.supervised import Supervised
-from tideturn.pipeline.task import Answers, Coded
+from tideturn.pipeline.task import Answers, Coded, Totals
 
 _FEW_CLASSES = 50
 _ROWS_TO_JUDGE_A_CLASS = 20
@@ -91,23 +91,26 @@ class Classification(Supervised):
 
     def __init__(self, spec: Spec, schema: Schema, partition: int) -> None:
         super().__init__(spec, schema, partition)
-        self._scores = ClassScores(spec.label_delay)
+        self.scores = ClassScores(spec.label_delay)
         self._classes: list[Any] = []
 
     @property
     def labelled(self) -> int:
-        return self._scores.labelled
+        return self.scores.labelled
 
     def reshape(self, shape: Shape) -> None:
         self._classes = list(self.schema.classes)
-        self._scores.reshape(shape.n_classes)
+        self.scores.reshape(shape.n_classes)
         self._policy = np.array(
             [self._by_class(self.spec.class_weights, 1.0), self._by_class(self.spec.thresholds, 0.0)]
         )
         super().reshape(shape)
 
     def report(self) -> dict[str, Any]:
-        return self._scores.report(self._classes)
+        return self.scores.report(self._classes)
+
+    def totals(self) -> Totals:
+        return self.scores.totals()
 
     def target_problem(self) -> str | None:
         if len(self._classes) > max(_FEW_CLASSES, self.labelled / 2):
@@ -122,11 +125,11 @@ class Classification(Supervised):
         ][:3]
 
     def state(self) -> Arrays:
-        return super().state() | self._scores.state()
+        return super().state() | self.scores.state()
 
     def restore(self, arrays: Arrays) -> None:
         super().restore(arrays)
-        self._scores.restore(arrays)
+        self.scores.restore(arrays)
 
     def _by_class(self, values: dict[str, float], default: float) -> list[float]:
         if not values:
@@ -148,4 +151,4 @@ class Classification(Supervised):
         return ClassAnswers(self._classes, outputs, np.empty(len(outputs), np.int64), self._policy)
 
     def _score(self, rows: Rows, answers: ClassAnswers) -> None:
-        self._scores.add(rows.labels, answers.predictions, answers.outputs)
+        self.scores.add(rows.labels, answers.predictions, answers.outputs)

@@ -74,7 +74,7 @@ class ColumnReader:
         if not isinstance(column, np.ndarray):
             column = self._arrow_cells(column)
         if column.dtype.kind in "fiu":
-            return column.astype(np.float64, "C", copy=False)
+            return np.ascontiguousarray(column, np.float64)
         if column.dtype.kind == "b":
             return np.where(column, self._makers.cell(True), self._makers.cell(False))
         return self._makers.cells(column.tolist())

@@ -15,8 +15,9 @@ from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.scores import RECENT_ROWS
 from tideturn.pipeline.spec import Spec
 from tideturn.pipeline.supervised import Supervised
-from tideturn.pipeline.task import Answers
+from tideturn.pipeline.task import Answers, Totals
 
+_PREDICTORS = ("model", "mean", "last_value")
 _MODEL, _MEAN, _LAST_VALUE = range(3)
 _TALLY = np.dtype(
     [
@@ -97,6 +98,14 @@ class Regression(Supervised):
         )
         overall = _scores(n_scored, tally["absolute_errors"], tally["squared_errors"], variance)
         return overall | {"labelled": self.labelled, "recent": recent}
+
+    def totals(self) -> Totals:
+        tally = self._tallies[0]
+        return Totals(int(tally["scored"]), dict(zip(_PREDICTORS, tally["absolute_errors"].tolist(), strict=True)))
+
+    @property
+    def squared_error(self) -> float:
+        return float(self._tallies[0]["squared_errors"][_MODEL])
 
     def state(self) -> Arrays:
         return super().state() | {"tallies": self._tallies, "latest": self._latest}

@@ -1,5 +1,6 @@
 """Prequential scores of a classifier, beside those of two baselines that need no features."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from tideturn.learners.arithmetic import log_of_positive
 from tideturn.learners.base import UNLABELLED, Arrays, Floats, Ints, Records, resized
 from tideturn.learners.compiling import entry_kernel, inline_kernel
+from tideturn.pipeline.task import Totals
 
 NO_PREDICTION = -1
 RECENT_ROWS = 1000
@@ -73,7 +75,7 @@ class ClassScores:
         self._tallies = np.zeros(1, _TALLY)
         self._tallies["majority"] = NO_PREDICTION
         self._latest = np.full(label_delay + 1, NO_PREDICTION)
-        self._confusion = np.zeros((0, 1), np.int64)  # [label, its total and then each prediction]
+        self.confusion = np.zeros((0, 1), np.int64)  # [label, its total and then each prediction]
         self._ranks = np.zeros((0, _N_BINS, 2), np.int64)  # [class, bin, whether the row was of it]
 
     @property
@@ -81,21 +83,36 @@ class ClassScores:
         return int(self._tallies["labelled"][0])
 
     def reshape(self, n_classes: int) -> None:
-        self._confusion = resized(self._confusion, n_classes, n_classes + 1)
+        self.confusion = resized(self.confusion, n_classes, n_classes + 1)
         if len(self._ranks) < min(n_classes, _RANKED_CLASSES):
             self._ranks = resized(self._ranks, min(n_classes, _RANKED_CLASSES))
 
     def add(self, labels: Ints, predictions: Ints, probabilities: Floats) -> None:
-        _score_rows(self._tallies, self._confusion, self._ranks, self._latest, labels, predictions, probabilities)
+        _score_rows(self._tallies, self.confusion, self._ranks, self._latest, labels, predictions, probabilities)
+
+    def totals(self) -> Totals:
+        tally = self._tallies[0]
+        baselines = {name: float(tally[f"{name}_hits"]) for name in ("majority", "last_label")}
+        return Totals(self.labelled, {"model": float(self.confusion.trace(offset=1))} | baselines)
+
+    def by_class(self) -> Ints:
+        """[class, its rows, its predictions or the right ones among those]"""
+        predicted = self.confusion[:, 1:]
+        return np.column_stack([self.confusion[:, 0], predicted.sum(axis=0), predicted.diagonal()])
+
+    def by_odds(self, octaves: Sequence[int]) -> Ints:
+        """[class, band, whether the row was of it]. The bands begin at odds of 0, then of 2**octave."""
+        starts = [0, *((octave + _OCTAVES // 2) << _BIN_BITS for octave in octaves)]
+        return np.add.reduceat(self._ranks, starts, axis=1)
 
     def report(self, classes: list[Any]) -> dict[str, Any]:
         tally = self._tallies[0]
         labels, predictions, majority_hits, last_label_hits = tally["recent"][: self.labelled].T
-        recent, predicted = np.zeros_like(self._confusion), predictions != NO_PREDICTION
+        recent, predicted = np.zeros_like(self.confusion), predictions != NO_PREDICTION
         np.add.at(recent, (labels, 0), 1)
         np.add.at(recent, (labels[predicted], 1 + predictions[predicted]), 1)
         recent_loss = tally["recent_losses"][: self.labelled][predicted].sum(dtype=np.float64)
-        report = _scores(self._confusion, tally["majority_hits"], tally["last_label_hits"], tally["log_loss"], classes)
+        report = _scores(self.confusion, tally["majority_hits"], tally["last_label_hits"], tally["log_loss"], classes)
         for c, scores in enumerate(report["classes"]):
             scores["pr_auc"] = _average_precision(self._ranks[c]) if c < len(self._ranks) else None
         rarest: dict[str, Any] = min(report["classes"][:_RANKED_CLASSES], key=lambda scores: scores["rows"], default={})
@@ -103,10 +120,10 @@ class ClassScores:
         return report | {"recent": _scores(recent, majority_hits.sum(), last_label_hits.sum(), recent_loss, classes)}
 
     def state(self) -> Arrays:
-        return {"tallies": self._tallies, "confusion": self._confusion, "ranks": self._ranks, "latest": self._latest}
+        return {"tallies": self._tallies, "confusion": self.confusion, "ranks": self._ranks, "latest": self._latest}
 
     def restore(self, arrays: Arrays) -> None:
-        self._tallies, self._confusion = arrays["tallies"], arrays["confusion"]
+        self._tallies, self.confusion = arrays["tallies"], arrays["confusion"]
         self._ranks, self._latest = arrays["ranks"], arrays["latest"]
 
 

@@ -24,7 +24,7 @@ class Supervised(Task):
 
     def __init__(self, spec: Spec, schema: Schema, partition: int) -> None:
         super().__init__(spec, schema, partition)
-        self._monitor = Monitor(spec, schema)
+        self.monitor = Monitor(spec, schema)
         self._wait = spec.label_delay or spec.horizon
         self._is_late = bool(self._wait) or spec.late_labels
         # A ring of the waiting rows, each with what was said of it at the time.
@@ -53,7 +53,7 @@ class Supervised(Task):
 
     def reshape(self, shape: Shape) -> None:
         super().reshape(shape)
-        self._monitor.reshape(shape)
+        self.monitor.reshape(shape)
         self.one_answer = self._answers(self._blank_outputs(1))
         if self._wait:
             waiting, added = self._waiting, len(shape.n_values) - self._waiting["features"].shape[1]
@@ -76,7 +76,7 @@ class Supervised(Task):
         answers = self.predict(rows, into)  # With labels, the same kernel learns too.
         answers = answers if answered is None else answered
         self._score(rows, answers)
-        return answers, self._monitor.watch(rows, answers, self._noticed(1))
+        return answers, self.monitor.watch(rows, answers, self._noticed(1))
 
     def judge(self, rows: Rows, into: Any = None, answered: Any = None) -> tuple[Answers, list[Event]]:
         unlabelled = _unlabelled(rows.features)
@@ -86,7 +86,7 @@ class Supervised(Task):
         if self.spec.horizon:
             return answers, []
         self._score(rows, answers)
-        return answers, self._monitor.watch(rows, answers, None)
+        return answers, self.monitor.watch(rows, answers, None)
 
     def teach(self, truths: Rows, held: Sequence[bytes], frozen: bool) -> list[Event]:
         """Score what was said of the held rows at the time, and learn them."""
@@ -104,7 +104,7 @@ class Supervised(Task):
         self._score(rows, earlier)
         if not frozen:
             self._run(rows, self._blank_outputs(len(held)), memos)
-        return self._monitor.watch(rows, earlier, None if frozen else self._noticed(1))
+        return self.monitor.watch(rows, earlier, None if frozen else self._noticed(1))
 
     def _hold(self, rows: Rows, answered: Any) -> Answers:
         """A held row is its three widths, which grow with the shape, then its features, outputs and memo."""
@@ -120,10 +120,10 @@ class Supervised(Task):
         return cast(Answers, answers)
 
     def state(self) -> Arrays:
-        return _prefixed("monitor", self._monitor.state()) | _prefixed("waiting", self._waiting)
+        return _prefixed("monitor", self.monitor.state()) | _prefixed("waiting", self._waiting)
 
     def restore(self, arrays: Arrays) -> None:
-        self._monitor.restore(_unprefixed("monitor", arrays))
+        self.monitor.restore(_unprefixed("monitor", arrays))
         self._waiting = _unprefixed("waiting", arrays)
 
     def _noticed(self, calls_per_row: int) -> list[Change] | None:
@@ -166,7 +166,7 @@ class Supervised(Task):
             earlier.decide()
             if forecasting:
                 self._score(due, earlier)
-            events = self._monitor.watch(due, earlier, self._noticed(2))
+            events = self.monitor.watch(due, earlier, self._noticed(2))
         if not forecasting:
             # No label comes until after row `_wait` has been predicted, though the schema has seen some.
             early = outputs[: max(0, self._wait + 1 - int(self._waiting["n_rows"][0]))]

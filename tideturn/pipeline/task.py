@@ -13,6 +13,14 @@ from tideturn.pipeline.spec import Spec
 Event = tuple[int, dict[str, Any]]  # A row's position, and the fields of a change event or, with no `kind`, clusters.
 
 
+class Totals(NamedTuple):
+    """Sums since the first row, which add up over partitions and subtract over spans."""
+
+    scored: int = 0
+    # For "model", then each baseline: right answers, or for regression absolute errors.
+    sums: dict[str, float] = {}  # noqa: RUF012
+
+
 class Coded(NamedTuple):
     """A column of few different values."""
 
@@ -64,6 +72,9 @@ class Task(ABC):
     @abstractmethod
     def report(self) -> dict[str, Any]:
         """Scores so far."""
+
+    def totals(self) -> Totals:
+        return Totals()
 
     def describe(self) -> dict[str, Any]:
         return self.learner.describe(self.schema.names)

@@ -72,6 +72,10 @@ class Monitor:
         self._watch_span(rows, answers, first, len(rows.labels), noticed is None, events)
         return events
 
+    def evidence(self) -> Floats:
+        """Per feature, how near it is to a `sampling` event, which comes at 1."""
+        return np.array(self._fields["evidence"])
+
     def state(self) -> Arrays:
         return self._memory.state() | {
             "watches": self._watches,

@@ -121,6 +121,16 @@ class Clustering(Task):
         task = self.up_to_date()
         return task.learner.describe(Names(task.space.dimension_names(self.schema.names), [], []))
 
+    def shares(self) -> dict[int, float]:
+        """Each cluster's share of the weight, as of the last offline step."""
+        weights = np.bincount(self._view.owners, np.exp(-self._view.rarity), len(self._view.ids))
+        return dict(zip(self._view.ids.tolist(), weights.tolist(), strict=True))
+
+    def placed(self, n_rows: int) -> tuple[Floats, ClusterAnswers]:
+        """The latest rows' features, and where they would be placed now."""
+        features = self._latest(n_rows)[0]
+        return features, ClusterAnswers(*place(self._view, self.space.embed(features)))
+
     def up_to_date(self) -> "Clustering":
         """This task or, during the warm-up, a copy whose learner has seen every row."""
         if not 0 < self._counters[_ROWS] < self._settings.warm_up:

@@ -1,0 +1,79 @@
+"""Where a replay's messages, notes and model go."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from tideturn.cli.console import err, printable
+from tideturn.cli.history import Thinned
+from tideturn.errors import BadRecordError, TideturnError
+from tideturn.pipeline.core import Pipeline
+from tideturn.pipeline.state import write_model_file
+
+_REJECTIONS_SHOWN = 5
+_CHANGES_SHOWN, _CHANGES_DRAWN = 10, 60
+
+
+@dataclass
+class Outputs:
+    predictions: Path | None = None
+    changes: Path | None = None
+    save: Path | None = None
+    report: Path | None = None
+
+    def check(self, *sources: Path | None) -> None:
+        """Fail before the work rather than after it."""
+        paths = [path.resolve() for path in astuple(self) if path]
+        if len(set(paths)) < len(paths) or any(source and source.resolve() in paths for source in sources):
+            raise TideturnError("the input, --predictions, --changes, --save and --report must be different files")
+        for path in paths:
+            if not path.parent.is_dir() or path.is_dir():
+                raise TideturnError(f"cannot write {path}: it is a folder, or its folder does not exist")
+
+
+class Results(ExitStack):
+    def __init__(self, outputs: Outputs) -> None:
+        super().__init__()
+        self.outputs = outputs
+        self.first_changes: list[dict[str, Any]] = []
+        self.changes = Thinned[dict[str, Any]](_CHANGES_DRAWN)
+        self._files: dict[Path, IO[bytes]] = {}
+        self._n_rejected = 0
+
+    def add_predictions(self, lines: bytes) -> None:
+        self._write(self.outputs.predictions, lines)
+
+    def add_changes(self, lines: bytes) -> None:
+        self._write(self.outputs.changes, lines)
+        for change in map(msgspec.json.decode, lines.splitlines()):
+            self.changes.add(change)
+            if len(self.first_changes) < _CHANGES_SHOWN:
+                self.first_changes.append(change)
+
+    def add_rejections(self, what: str, rejections: Iterable[tuple[int, BadRecordError]]) -> None:
+        for number, fault in rejections:
+            if fault.code == "continuous_target":
+                raise TideturnError(fault.detail)
+            self._n_rejected += 1
+            if self._n_rejected <= _REJECTIONS_SHOWN:
+                err.print(f"{what} {number} is set aside: {printable(fault)}")
+
+    def finish(self, pipeline: Pipeline, n_accepted: int, problem: str | None) -> None:
+        if not n_accepted:
+            raise TideturnError("every row was rejected" if self._n_rejected else "the file has no rows")
+        if problem:
+            raise TideturnError(problem)
+        for warning in pipeline.warnings():
+            err.print(f"Warning: {printable(warning)}")
+        if self.outputs.save:
+            write_model_file(pipeline.state(), self.outputs.save)
+
+    def _write(self, path: Path | None, lines: bytes) -> None:
+        if path:
+            if path not in self._files:  # Opened late, so that a wrong input leaves earlier results as they were.
+                self._files[path] = self.enter_context(path.open("wb"))
+            self._files[path].write(lines)
