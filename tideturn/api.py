@@ -3,18 +3,22 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tideturn.compatibility import Compatible
 from tideturn.errors import BadRecordError, TideturnError
 from tideturn.learners.clustering.base import NOISE
 from tideturn.pipeline.batch import Batch
 from tideturn.pipeline.cells import NestedValue
 from tideturn.pipeline.classification import ClassAnswers
+from tideturn.pipeline.clustering.task import Clustering
 from tideturn.pipeline.columns import ColumnReader
 from tideturn.pipeline.core import Pipeline
+from tideturn.pipeline.one_row import RowRunner
 from tideturn.pipeline.records import RecordReader
 from tideturn.pipeline.spec import Spec, resolve
 from tideturn.pipeline.state import read_model_file, write_model_file
@@ -22,13 +26,14 @@ from tideturn.pipeline.state import read_model_file, write_model_file
 _ROWS_PER_BATCH = 16_384
 
 
-class Model:
+class Model(Compatible):
     """What models of every task share."""
 
     _task: ClassVar[str]
 
     def __init__(self, learner: str = "auto", **settings: Any) -> None:
         """`settings` are the learner's, and the pipeline keys that concern fields, such as `categorical`."""
+        self._parameters = {"learner": learner} | settings
         settings = {key: value.item() if isinstance(value, np.generic) else value for key, value in settings.items()}
         options = {key: settings.pop(key) for key in Spec.__struct_fields__ if key in settings}
         for key in {"class_weights", "thresholds"} & options.keys():
@@ -38,13 +43,21 @@ class Model:
 
     def _adopt(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
+        self._join_river()
         self._records = RecordReader(pipeline.spec)
         self._columns = ColumnReader(pipeline.spec)
-        #: The change events that the latest call to learn gave rise to.
-        self.changes: list[dict[str, Any]] = []
+        self._rows = RowRunner(pipeline)
+
+    @property
+    def changes(self) -> list[dict[str, Any]]:
+        """The change events that the latest call to learn gave rise to."""
+        return self._rows.changes
 
     def learn_one(self, x: Mapping[Any, Any], y: Any = None) -> None:
-        self._run_one(x, y, True)
+        if stop := self._rows.learn(x, y):
+            self._rows.go_on(x, y, True, stop)
+        else:
+            self._pipeline.rows += 1
 
     def partial_fit(self, X: Any, y: Any = None, classes: Any = None) -> Self:
         """Learn the rows in order. `classes` is scikit-learn's argument, and is not needed."""
@@ -53,6 +66,11 @@ class Model:
         for _ in self._run_many(X, y, True):
             pass
         return self
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Forget all, and then `partial_fit`."""
+        self._adopt(Pipeline(self._pipeline.spec))
+        return self.partial_fit(X, y)
 
     def report(self) -> dict[str, Any]:
         """Counts and prequential scores, as `tideturn evaluate --json` gives them."""
@@ -72,27 +90,23 @@ class Model:
         return self._pipeline.state()
 
     def __setstate__(self, state: Any) -> None:
-        self._adopt(Pipeline.restore(state, {}))
+        # A pickle runs what code it likes anyway, so its learner counts as named.
+        self._adopt_stored(Pipeline.restore(state, {"learner": state.facts["spec"].learner}))
 
-    def _run_one(self, x: Mapping[Any, Any], y: Any, learning: bool) -> Any:
-        batch = self._records.read_one(x, y)
-        result = None if batch is None else self._pipeline.process_one(batch, learning)
-        if result is None:
-            outcome = self._pipeline.process(self._records.read([x], [y]), learning=learning, strict=True)
-            if outcome.rejected:
-                raise outcome.rejected[0][1]
-            result = outcome.answers[0][1], outcome.changes
-        if learning and (result[1] or self.changes):
-            self.changes = [fields for _, fields in result[1]]
-        return result[0]
+    def _adopt_stored(self, pipeline: Pipeline) -> None:
+        self._adopt(pipeline)
+        spec = msgspec.to_builtins(self._pipeline.spec)
+        settings, defaults = spec.pop("settings"), msgspec.to_builtins(Spec(task=self._task))
+        self._parameters = settings | {key: value for key, value in spec.items() if value != defaults[key]}
 
     def _run_many(self, X: Any, y: Any, learning: bool) -> Iterator[Any]:
+        self._rows.forget()
         if learning:
-            self.changes = []
+            self._rows.changes = []
         done = 0
         for batch in self._batches(X, y):
             outcome = self._pipeline.process(batch, learning=learning, strict=True)
-            self.changes += [fields for _, fields in outcome.changes]
+            self._rows.changes += [fields for _, fields in outcome.changes]
             for row, fault in outcome.rejected:
                 kept = "; the rows before it were learned" if learning and done + row else ""
                 raise BadRecordError(fault.code, f"row {done + row}: {fault}{kept}")
@@ -126,6 +140,8 @@ class Model:
 def _as_array(values: Any, n_dimensions: int, name: str) -> NDArray[Any]:
     # Left to itself, NumPy would turn a list of numbers and text into text alone.
     array = np.array(values, object) if isinstance(values, list | tuple) else np.asarray(values)
+    if hasattr(values, "toarray"):  # A SciPy sparse matrix.
+        array = values.toarray()
     if array.ndim != n_dimensions:
         raise TideturnError(f"{name} must have {n_dimensions} dimension(s), but its shape is {array.shape}")
     return array
@@ -144,7 +160,7 @@ class Classifier(Model):
     'rain'
     """
 
-    _task = "classification"
+    _task, _kind = "classification", "classifier"
 
     @property
     def classes_(self) -> NDArray[Any]:
@@ -153,11 +169,12 @@ class Classifier(Model):
 
     def predict_one(self, x: Mapping[Any, Any]) -> Any:
         """The likeliest label, or None until something has been learned."""
-        answers: ClassAnswers = self._run_one(x, None, False)
-        return answers.classes[answers.predictions.item(0)] if answers.predictions.item(0) >= 0 else None
+        rows = self._rows  # `ask`, spelled out.
+        answers: ClassAnswers = rows.go_on(x, None, False, stop) if (stop := rows.predict(x, None)) else rows.answer
+        return answers.classes[code] if (code := answers.predictions.item(0)) >= 0 else None
 
     def predict_proba_one(self, x: Mapping[Any, Any]) -> dict[Any, float]:
-        answers: ClassAnswers = self._run_one(x, None, False)
+        answers: ClassAnswers = self._rows.ask(x)
         return dict(zip(answers.classes, answers.outputs[0].tolist(), strict=True))
 
     def predict(self, X: Any) -> NDArray[Any]:
@@ -171,6 +188,10 @@ class Classifier(Model):
     def test_then_train(self, X: Any, y: Any) -> NDArray[Any]:
         """Each row's prediction, made before it was learned. A new model's first is None."""
         return self._labels(self._run_many(X, y, True))
+
+    def score(self, X: Any, y: Any) -> float:
+        """Accuracy."""
+        return float(np.mean(self.predict(X) == _as_array(y, 1, "y")))
 
     def _class_order(self) -> list[int]:
         classes = self._pipeline.schema.classes
@@ -195,11 +216,11 @@ class Regressor(Model):
     1000
     """
 
-    _task = "regression"
+    _task, _kind = "regression", "regressor"
 
     def predict_one(self, x: Mapping[Any, Any]) -> float | None:
         """None until something has been learned."""
-        prediction: float = self._run_one(x, None, False).outputs.item(0)
+        prediction: float = self._rows.ask(x).outputs.item(0)
         return prediction if prediction == prediction else None
 
     def predict(self, X: Any) -> NDArray[np.float64]:
@@ -208,6 +229,12 @@ class Regressor(Model):
     def test_then_train(self, X: Any, y: Any) -> NDArray[np.float64]:
         """Each row's prediction, made before it was learned. A new model's first is NaN."""
         return _joined((answers.outputs[:, 0] for answers in self._run_many(X, y, True)), np.float64)
+
+    def score(self, X: Any, y: Any) -> float:
+        """R²."""
+        from sklearn.metrics import r2_score
+
+        return float(r2_score(y, self.predict(X)))
 
 
 class Clusterer(Model):
@@ -218,15 +245,15 @@ class Clusterer(Model):
     [1.5, 10.5]
     """
 
-    _task = "clustering"
+    _task, _kind = "clustering", "clusterer"
 
     def predict_one(self, x: Mapping[Any, Any]) -> int | None:
-        cluster: int = self._run_one(x, None, False).ids.item(0)
+        cluster: int = self._rows.ask(x).ids.item(0)
         return None if cluster == NOISE else cluster
 
     def score_one(self, x: Mapping[Any, Any]) -> float:
         """The outlier score, from 0 to 1; NaN until there are clusters."""
-        return float(self._run_one(x, None, False).outlier_scores[0])
+        return float(self._rows.ask(x).outlier_scores[0])
 
     def predict(self, X: Any) -> NDArray[np.int64]:
         return _joined((answers.ids for answers in self._run_many(X, None, False)), np.int64)
@@ -238,6 +265,14 @@ class Clusterer(Model):
         """Each row's cluster, found before it was learned."""
         return _joined((answers.ids for answers in self._run_many(X, y, True)), np.int64)
 
+    def fit_predict(self, X: Any, y: Any = None) -> NDArray[np.int64]:
+        return self.fit(X, y).predict(X)
+
+    @property
+    def centers(self) -> dict[int, dict[str, Any]]:
+        """By id, as of the last offline step, which is what `predict_one` goes by."""
+        return cast(Clustering, self._pipeline.task).centres_by_id()
+
     def clusters(self, horizon: int | str | None = None) -> list[dict[str, Any]]:
         """The clusters as of now. With clustream, over the last so many rows or, say, "6h"."""
         found: list[dict[str, Any]] = self._pipeline.report(horizon=horizon)["clusters"]
@@ -248,10 +283,10 @@ def _joined(parts: Iterable[NDArray[Any]], dtype: type) -> NDArray[Any]:
     return np.concatenate([np.empty(0, dtype), *parts])
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """The model in a file written by `save` or by a command's `--save`."""
-    state = read_model_file(Path(path))
-    kind = next(kind for kind in Model.__subclasses__() if kind._task == state.facts["spec"]["task"])
+def load(path: str | os.PathLike[str], learner: str | None = None) -> Any:
+    """The model in a file written by `save` or by a command's `--save`. A learner of your own must be named."""
+    pipeline = Pipeline.restore(read_model_file(Path(path)), {"learner": learner} if learner else {})
+    kind = next(kind for kind in Model.__subclasses__() if kind._task == pipeline.spec.task)
     model = kind.__new__(kind)
-    model.__setstate__(state)
+    model._adopt_stored(pipeline)
     return model

@@ -27,6 +27,7 @@ from tideturn.cli.broker import HOST, free_port, local_broker
 from tideturn.generators import Stream
 
 N_PARTITIONS = 3
+N_STEPS = 3 * N_PARTITIONS  # Between faults.
 SESSION_SECONDS = 6
 
 
@@ -170,7 +171,7 @@ def assert_unbroken_in_bulk(site, sent):
     """`Site.assert_unbroken`, a slice at a time."""
     for partition, messages in sent.items():
         wait_for(lambda: site.last_commit(partition)["watermark"] == len(messages), 900)  # noqa: B023
-        driver, published = Driver(partition, learner="vfdt"), site.read(site.topics.predictions, partition)
+        driver, published = Driver(partition, learner="vfdt", id="id"), site.read(site.topics.predictions, partition)
         assert len(published) == len(messages)
         for first in range(0, len(messages), 20_000):
             driver.predictions.clear()
@@ -181,19 +182,26 @@ def assert_unbroken_in_bulk(site, sent):
 
 def run(folder, n_faults, n_rows, seed, pause, staged):
     """Returns the faults injected, and how often a partition was recovered."""
-    pool = encoded([row | {"id": n} for n, row in enumerate(records_of(Stream("sea", seed).columns(100_000)))])
+    pool = records_of(Stream("sea", seed).columns(100_000))
+    labels = [row.pop("label") for row in pool] if staged else None
+    rows = (b'{"id":%d,%b' % (n, row[1:]) for n, row in enumerate(itertools.cycle(encoded(pool))))
+    answers = (b'{"id":%d,"label":%d}' % pair for pair in enumerate(itertools.cycle(labels or [])))
     with Cluster(folder / "kafka") as cluster, contextlib.closing(Site(cluster.address, folder)) as site:
         site.create_input(N_PARTITIONS, n_replicas=3)
-        site.add_pipeline(site.name, 1, **({"id": "id", "label_wait": "5s"} if staged else {}))
-        faults, rows = Faults(site, cluster, seed), itertools.cycle(pool)
+        late = {"labels": f"{site.name}-labels", "label_wait": "20s"} if staged else {}
+        if staged:
+            site.create_input(2, late["labels"], n_replicas=3)
+        site.add_pipeline(site.name, 1, id="id", **late)
+        faults, step_rows = Faults(site, cluster, seed), -(-n_rows // n_faults // N_STEPS)
         wait_for(lambda: site.last_commit()["watermark"] >= 0)
         compact_often(site)
         kinds = [kind for _ in range(n_faults) for kind in faults.rng.sample(Faults.KINDS, len(Faults.KINDS))]
         for kind in kinds[:n_faults]:
-            n_steps = 3 * N_PARTITIONS
-            for step in range(n_steps):  # Rows keep coming right up to each fault.
-                site.send(list(itertools.islice(rows, -(-n_rows // n_faults // n_steps))), step % N_PARTITIONS)
-                time.sleep(faults.rng.uniform(0, 2 * pause / n_steps))
+            for step in range(N_STEPS):  # Rows keep coming right up to each fault.
+                site.send(list(itertools.islice(rows, step_rows)), step % N_PARTITIONS)
+                if staged:
+                    site.send(list(itertools.islice(answers, step_rows)), step % 2, late["labels"])
+                time.sleep(faults.rng.uniform(0, 2 * pause / N_STEPS))
             faults.inject(kind)
         for timer in faults.pending:
             timer.join() if timer.interval < 30 else timer.cancel()
@@ -208,8 +216,8 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--rows", type=int, default=5_000_000)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--pause", type=float, default=8, help="mean seconds between faults")
-    parser.add_argument("--staged", action="store_true", help="with late labels, and so with internal logs")
+    parser.add_argument("--pause", type=float, default=3, help="mean seconds between faults")
+    parser.add_argument("--staged", action="store_true", help="with a labels topic, and so with internal logs")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         injected, n_recoveries = run(

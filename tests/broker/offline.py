@@ -1,7 +1,6 @@
 """The oracle for a routed pipeline: its internal logs hold each source record once, and replay to its output."""
 
 import contextlib
-import json
 import tempfile
 from pathlib import Path
 
@@ -57,7 +56,7 @@ def assert_equals_offline_replay(site, name=None):
         for owner, parcels in enumerate(routed):
             with contextlib.closing(Store(Path(folder, str(owner)))) as store:
                 server = Server.create(config.options, owner, store)
-                expected += [json.loads(line) for parcel in parcels for line in server.serve(parcel).predictions]
+                expected += [line for parcel in parcels for line in server.serve(parcel).predictions]
     sources = {False: config.running.input} | ({True: config.routing.labels} if config.routing.labels else {})
     n_outputs = n_partitions(site, topics.predictions)
     for headers in (dict(m.headers()) for p in range(n_outputs) for m in site.read(topics.rejected, p)):
@@ -69,14 +68,10 @@ def assert_equals_offline_replay(site, name=None):
         for m in site.read(topic, p)
     }
     assert len(set(logged)) == len(logged) and set(logged) | rejected == sent
-    published = [message for p in range(n_outputs) for message in site.values(topics.predictions, p)]
-    assert sorted(published, key=place_of) == sorted(expected, key=place_of)
+    published = [message.value() for p in range(n_outputs) for message in site.read(topics.predictions, p)]
+    assert sorted(published) == sorted(expected)
     return counts
 
 
 def flattened(parcels):
     return [row for p in parcels for row in (*zip(p.offsets, p.values, p.tickets, strict=True), *p.lessons)]
-
-
-def place_of(message):
-    return message["partition"], message["offset"]

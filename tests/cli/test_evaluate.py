@@ -37,7 +37,19 @@ def with_lines(text, change):
     return "\n".join(change(header, rows)) + "\n"
 
 
+def as_arff(header, rows, separator=",", end=""):
+    names = header.split(",")
+    kinds = ["numeric", "REAL", "{small,medium,large}", "{red, blue, green}", "string", "{0,1}"]
+    declared = [f"@attribute '{name}' {kind}" for name, kind in zip(names, kinds, strict=True)]
+    cells = [[f"'{cell}'" if cell.isalpha() else cell or "?" for cell in row.split(",")] for row in rows]
+    lines = [separator.join(row) + end for row in cells]
+    comments = ["% it's, a, comment", "%" + "," * (len(names) - 1 + len(end))]
+    return ["% About", "", "@RELATION 'made -i 1'", "", *declared, "", "@data", "", *lines[:9], *comments, *lines[9:]]
+
+
 SPELLINGS = {
+    "arff from weka": lambda text: with_lines(text, lambda header, rows: as_arff(header, rows, separator=", ")),
+    "arff from moa": lambda text: with_lines(text, lambda header, rows: as_arff(header, rows, end=",")),
     "clean": lambda text: text,
     "tabs": lambda text: text.replace(",", "\t"),
     "semicolons and decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
@@ -89,6 +101,15 @@ def test_bad_rows_keep_their_places_across_blocks(tmp_path):
     assert set(range(300_000)) - offsets == set(bad)
 
 
+def test_a_column_that_changes_after_a_million_rows_loses_nothing_silently(tmp_path):
+    late = "".join(f"0.{2 + 6 * (row % 2)},{'ab'[row % 2]}\n" for row in range(2000))
+    (tmp_path / "in.csv").write_text("x,label\n" + "0,a\n1,b\n" * 500_000 + late + "unknown,a\n0.8,b\n")
+    finished = command("evaluate", tmp_path / "in.csv", "--target", "label", "--learner", "vfdt", "--json")
+    report = json.loads(finished.out)
+    assert (report["rows"], report["rejected"], report["recent"]["accuracy"]) == (1_002_002, 1, 1.0)
+    assert "Row 1002000 is set aside: 'x' is numeric, but holds 'unknown'" in finished.err
+
+
 def test_save_and_load_continue_a_run(tmp_path, records):
     for name, part in (("first", records[:600]), ("second", records[600:])):
         pd.DataFrame(part).to_csv(tmp_path / name, index=False)
@@ -132,6 +153,8 @@ def test_a_config_is_backtested_and_the_report_agrees_with_the_files(tmp_path, r
         (b"x,label\n" + b"".join(b"1,%d.37\n" % n for n in range(99)), [], "continuous"),
         (b"x,label\n" + b"".join(b"1,%d\n" % n for n in range(99)), [], "continuous"),
         (b"", [], "empty"),
+        (b"@relation r\n@attribute x numeric\n@attribute label {a}\n@data\n{0 1, 1 a}\n", [], "sparse"),
+        (b"@relation r\n@attribute x numeric\n", [], "no @data"),
         (b"x,label\n", [], "no rows"),
         (b"x,x,label\n1,2,a\n", [], "two columns"),
         (b"x,label\ncaf\xe9,a\n", [], "--encoding"),

@@ -10,9 +10,12 @@ from hypothesis import strategies as st
 from msgspec import inspect
 
 from tests.kit import Driver, encoded, messy_stream
+from tideturn import Classifier, Clusterer, Regressor
 from tideturn.learners.registry import LEARNERS, learner_type
+from tideturn.pipeline.state import pack
 
 N_ROWS = 3000
+MODELS = {"classification": Classifier, "regression": Regressor, "clustering": Clusterer}
 EVERY_LEARNER = [{"task": task, "learner": name} for task, names in LEARNERS.items() for name in names]
 
 pytestmark = pytest.mark.parametrize("options", EVERY_LEARNER, ids=lambda o: f"{o['task']}-{o['learner']}")
@@ -81,3 +84,18 @@ def test_the_description_is_plain_json_and_changes_nothing(options):
 def test_every_setting_is_described(options):
     fields = inspect.type_info(learner_type(options["task"], options["learner"]).settings_type).fields
     assert all(field.type.extra_json_schema["description"] and not field.required for field in fields)
+
+
+def test_one_dict_at_a_time_in_python_changes_no_bit(options):
+    """This is the way of the tapes. The second half has no news, so that they run on until a kernel stops them."""
+    records = [r for r in messy_stream(6, N_ROWS, options["task"]) if isinstance(r, dict) and r.get("x") != "oops"]
+    records += [r for r in records if "token" not in r] * 3
+    expected, kind = Driver(**options).send(records), MODELS[options["task"]]
+    model, predictions, changes = kind(options["learner"], target="label"), [], []
+    for record in records:
+        predictions.append(model.predict_one(record))
+        model.learn_one(record, record.get("label"))
+        changes += [change["row"] for change in model.changes]
+    assert predictions == [message["prediction"] for message in expected.predictions]
+    assert changes == [change["row"] for change in expected.changes]
+    assert pack(model.__getstate__())[0] == expected.fingerprint()

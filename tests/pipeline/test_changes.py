@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from tideturn import Classifier, Regressor
-from tideturn.pipeline.changes.explaining import fit_rise
+from tideturn.pipeline.changes.rises import fit_rise
 
 N_ROWS, CHANGE = 16_000, 10_000
 LATE = np.arange(N_ROWS) >= CHANGE

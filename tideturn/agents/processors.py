@@ -126,7 +126,8 @@ class ModelProcessor(Processor):
     def carry_out_orders(self) -> None:
         pipeline = self.server.pipeline
         if self._earlier:
-            pipeline.task.learner = Pipeline.restore(self._earlier, {}).task.learner
+            earlier = Pipeline.restore(self._earlier, {}).task.learner
+            pipeline.task.learner, earlier.names = earlier, pipeline.task.learner.names
             # Fields and classes are only ever appended, so the earlier learner can grow to today's.
             pipeline.task.learner.reshape(pipeline.task.shape)
         pipeline.frozen = pipeline.frozen if self._freeze is None else self._freeze

@@ -38,6 +38,8 @@ class Layout:
     n_skipped: int  # Lines up to the end of the header.
     names: list[str]  # Empty for a column with no heading.
     decimal: str | None  # None while nothing has shown it.
+    quote: str = '"'
+    is_arff: bool = False  # If so, there are comments and backslash escapes.
 
 
 def find_layout(sample: bytes, target: str | None, decimal: str | None) -> Layout:
@@ -96,7 +98,9 @@ def read_delimited(stream: IO[bytes], layout: Layout, is_used: Callable[[str], b
         ),
         pyarrow.csv.ParseOptions(
             delimiter=layout.delimiter,
-            newlines_in_values=True,
+            quote_char=layout.quote,
+            escape_char=layout.is_arff and "\\",
+            newlines_in_values=not layout.is_arff,
             ignore_empty_lines=False,
             invalid_row_handler=set_aside,
         ),
@@ -110,7 +114,7 @@ def read_delimited(stream: IO[bytes], layout: Layout, is_used: Callable[[str], b
                 yield _tidied(batch[: row.number - line], layout, is_used)
                 batch = batch[row.number - line :]
             line = row.number + 1
-            if row.text.strip(f' \t"\x1a{layout.delimiter}'):
+            if row.text.strip(f' \t"\x1a{layout.delimiter}') and not (layout.is_arff and row.text.lstrip()[:1] == "%"):
                 detail = f"line {row.number} has {row.actual_columns} cells, not {row.expected_columns}"
                 yield BadRecordError("ragged_row", detail)
         if batch:
@@ -121,6 +125,8 @@ def read_delimited(stream: IO[bytes], layout: Layout, is_used: Callable[[str], b
 def _tidied(batch: Any, layout: Layout, is_used: Callable[[str], bool]) -> Any:
     """Without empty rows, repeats of the header and unnamed columns, and with numbers spelled plainly."""
     columns = {name: column for name, column in zip(layout.names, batch.columns, strict=True) if name}
+    if layout.is_arff:
+        columns = _without_comments(columns, layout.quote)
     blank = header = True
     for name, column in columns.items():
         cells = pc.utf8_trim_whitespace(column)
@@ -130,6 +136,13 @@ def _tidied(batch: Any, layout: Layout, is_used: Callable[[str], bool]) -> Any:
     else:
         columns = {name: column.filter(pc.invert(junk)) for name, column in columns.items()}
     return pa.record_batch({n: _plain_numbers(n, c, layout.decimal) if is_used(n) else c for n, c in columns.items()})
+
+
+def _without_comments(columns: dict[str, Any], quote: str) -> dict[str, Any]:
+    """Also without the quotes that a space after the comma hid from the parser."""
+    if pc.any(comment := pc.starts_with(pc.ascii_ltrim_whitespace(next(iter(columns.values()))), "%")).as_py():
+        columns = {name: column.filter(pc.invert(comment)) for name, column in columns.items()}
+    return {name: pc.ascii_trim(column, f" {quote}") for name, column in columns.items()}
 
 
 def _plain_numbers(name: str, column: Any, decimal: str | None) -> Any:

@@ -8,6 +8,7 @@ from tideturn.cli.files import RowFile
 from tideturn.cli.history import History
 from tideturn.cli.results import Results
 from tideturn.errors import ConfigError, unknown_name
+from tideturn.learners.registry import learner_type
 from tideturn.pipeline.batch import Batch
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.messages import event_lines, prediction_lines
@@ -25,10 +26,11 @@ def open_pipelines(options: dict[str, Any], learners: Sequence[str], load: Path 
         ]
     settings = options.get("settings", {})
     defaults = [resolve(options | {"learner": name, "settings": {}}) for name in learners]
-    known = dict.fromkeys(key for spec in defaults for key in spec.settings)
+    keys = [learner_type(spec.task, spec.learner).settings_type.__struct_fields__ for spec in defaults]
+    known = dict.fromkeys(key for each in keys for key in each)
     for key in settings.keys() - known.keys():
         raise unknown_name("setting", key, known)
-    own = [{key: settings[key] for key in settings if key in spec.settings} for spec in defaults]
+    own = [{key: settings[key] for key in settings if key in each} for each in keys]
     return [
         Pipeline(resolve(options | {"learner": name, "settings": s})) for name, s in zip(learners, own, strict=True)
     ]

@@ -27,6 +27,7 @@ from tideturn.pipeline.spec import Spec
 _SAMPLE_BYTES = 1 << 20
 _CHUNK_BYTES = 1 << 20
 _JSON_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{")
+_ARFF = re.compile(rb"(\xef\xbb\xbf)?(\s*+%[^\r\n]*+)*+\s*+@relation", re.IGNORECASE)
 _MAX_ARRAY_BYTES = 256 << 20  # Unlike the other formats, it is read whole.
 _CELLS_PER_PARQUET_BATCH = 200_000
 # Only text that loses nothing as a number becomes one: not "007", nor an id such as "12e45".
@@ -40,7 +41,7 @@ def as_sent(text: str) -> Any:
 
 
 class RowFile:
-    """CSV, TSV, JSON Lines or Parquet, perhaps gzipped, told apart by content. "-" is standard input."""
+    """CSV, TSV, ARFF, JSON Lines or Parquet, perhaps gzipped, told apart by content. "-" is standard input."""
 
     def __init__(self, path: Path, encoding: str | None = None, decimal: str | None = None) -> None:
         if decimal not in (None, ".", ","):
@@ -153,7 +154,12 @@ class RowFile:
         from tideturn.cli.delimited import find_layout, read_delimited
 
         self._is_text = True
-        layout = find_layout(sample, spec.target, self._decimal)
+        if _ARFF.match(sample):
+            from tideturn.cli.arff import find_arff_layout
+
+            layout = find_arff_layout(sample, spec)
+        else:
+            layout = find_layout(sample, spec.target, self._decimal)
         return read_delimited(stream, layout, lambda name: name == spec.target or spec.is_feature(name))
 
 

@@ -19,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-File = Annotated[Path, Argument(help="CSV, TSV, JSON Lines or Parquet, perhaps gzipped; - is standard input")]
+File = Annotated[Path, Argument(help="CSV, TSV, ARFF, JSON Lines or Parquet, perhaps gzipped; - is standard input")]
 ConfigFile = Annotated[Path, Argument(help="The TOML config")]
 Encoding = Annotated[str | None, Option(help="The file's encoding, if not UTF-8")]
 Decimal = Annotated[str | None, Option(help="The file's decimal mark, if its numbers leave that open")]

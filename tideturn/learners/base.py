@@ -52,7 +52,8 @@ class Learner(ABC):
     through `state` and `restore` may change one bit of what follows.
     """
 
-    settings_type: ClassVar[type[Settings]]
+    settings_type: ClassVar[type[Settings]] = Settings
+    names: Callable[[], Names]  # Set by the pipeline, for a learner that cannot do without words.
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
@@ -91,6 +92,8 @@ class Change(NamedTuple):
 class SupervisedLearner(Learner):
     # If so, its `changes` are published in place of those that the pipeline's detector finds.
     notices_changes: ClassVar[bool] = False
+    # If so, `run` does nothing with a row but call each `row_kernel`, unless one returns something unusual.
+    is_all_kernels: ClassVar[bool] = False
 
     def changes(self, names: Callable[[], Names]) -> list[Change]:
         """Those of the latest call to `run`, in row order. They are no part of the state."""

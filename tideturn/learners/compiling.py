@@ -3,17 +3,24 @@
 import functools
 import re
 from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import platformdirs
 import xxhash
+from numba.core.caching import FunctionCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SOURCE_ROOT = Path(__file__).parents[2]
 _OWN_IMPORT = re.compile(r"^from (tideturn[\w.]*) import", re.MULTILINE)
+
+UNUSUAL = object()
+# If set, it is given each call of an entry kernel to make: the entry, its compiled function, and the arguments.
+listener: ContextVar[Callable[["Entry", Any, tuple[Any, ...]], Any] | None] = ContextVar("listener", default=None)
 
 
 def kernel(function: Function) -> Function:
@@ -45,17 +52,48 @@ def entry_kernel(function: Function) -> Function:
 
     Types are worked out on the first call alone: doing so takes longer than learning a row.
     """
-    dispatcher: Any = kernel(function)
-    compiled = None
+    return cast(Function, Entry(kernel(function), UNUSUAL).caller())
 
-    @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
-        nonlocal compiled
-        if compiled is None:
-            compiled = dispatcher.compile(tuple(map(numba.typeof, arguments)))
-        return compiled(*arguments)
 
-    return cast(Function, call)
+def row_kernel(usual: Any = None, *, nogil: bool = True) -> Callable[[Function], Function]:
+    """An `entry_kernel` that can go on a `Tape`. For a single row that needs no attention, it returns `usual`."""
+
+    def decorate(function: Function) -> Function:
+        return cast(Function, Entry(_compile(function, _nrt=False, nogil=nogil), usual).caller())
+
+    return decorate
+
+
+def python_kernel(function: Function) -> Any:
+    """A `kernel` that keeps the GIL."""
+    return _compile(function, _nrt=False, nogil=False)
+
+
+@dataclass(eq=False)
+class Entry:
+    dispatcher: Any
+    usual: Any
+
+    def caller(self) -> Callable[..., Any]:
+        compiled, listening = None, listener.get
+
+        @functools.wraps(self.dispatcher.py_func)
+        def call(*arguments: Any) -> Any:
+            nonlocal compiled
+            if compiled is None:
+                compiled = self.dispatcher.compile(tuple(map(numba.typeof, arguments)))
+            intercept = listening()
+            return compiled(*arguments) if intercept is None else intercept(self, compiled, arguments)
+
+        return call
+
+
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """Before it loads anything, Numba imports all that it can compile, and SciPy. Code with no runtime needs none."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(sig, target_context)
 
 
 def _compile(function: Function, **options: Any) -> Function:
@@ -65,9 +103,10 @@ def _compile(function: Function, **options: Any) -> Function:
     base = Path(configured) if configured else platformdirs.user_cache_path("tideturn") / "kernels"
     numba.config.CACHE_DIR = str(base / _fingerprint(function.__module__))
     try:
-        options.setdefault("fastmath", False)  # Unless stated, it is inherited from the caller.
-        compiler = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)
-        return cast(Function, compiler(function))
+        options = {"nogil": True, "fastmath": False} | options  # Unless stated, fastmath is inherited from the caller.
+        dispatcher = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+        dispatcher._cache = (FunctionCache if options["_nrt"] else _QuickCache)(function)
+        return cast(Function, dispatcher)
     finally:
         numba.config.CACHE_DIR = configured
 

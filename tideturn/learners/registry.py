@@ -1,12 +1,13 @@
 """Every learner by task and name. An entry here is all that config, commands and Python need."""
 
+import functools
 import pkgutil
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
 
-from tideturn.errors import ConfigError, unknown_name
+from tideturn.errors import ConfigError, quoted, unknown_name
 from tideturn.learners.base import Learner
 
 Struct = TypeVar("Struct", bound=msgspec.Struct)
@@ -42,13 +43,27 @@ LEARNERS = {
     },
 }
 DEFAULT_LEARNERS = {"classification": "auto", "regression": "auto", "clustering": "clustream"}
+_BASES = {
+    "classification": "base:ClassLearner",
+    "regression": "base:RegressionLearner",
+    "clustering": "clustering.base:ClusterLearner",
+}
+
+# Importing runs code, so a stored model alone must never be enough to bring it about.
+_vouched_for: set[str] = set()
+
+
+def vouch_for(name: Any) -> None:
+    """The user has named this learner, in a config, an option or an argument."""
+    if isinstance(name, str) and ":" in name:
+        _vouched_for.add(name)
 
 
 def resolve_name(task: str, name: str) -> str:
-    """The registered name that `name` stands for."""
+    """The registered name that `name` stands for; or itself, if it is `module:attribute`."""
     if task not in LEARNERS:
         raise unknown_name("task", task, LEARNERS)
-    if name in LEARNERS[task]:
+    if name in LEARNERS[task] or ":" in name:
         return name
     if name == "auto":
         return DEFAULT_LEARNERS[task]
@@ -57,8 +72,32 @@ def resolve_name(task: str, name: str) -> str:
 
 def learner_type(task: str, name: str) -> type[Learner]:
     registered = resolve_name(task, name)
-    found: type[Learner] = pkgutil.resolve_name(f"tideturn.learners.{LEARNERS[task][registered]}")
+    return _own_type(task, name) if ":" in name else _built_in(LEARNERS[task][registered])
+
+
+def _built_in(place: str) -> type[Learner]:
+    found: type[Learner] = pkgutil.resolve_name(f"tideturn.learners.{place}")
     return found
+
+
+@functools.cache
+def _own_type(task: str, name: str) -> type[Learner]:
+    if name not in _vouched_for:
+        raise ConfigError(
+            f"the stored model runs the code of {quoted(name)}. If you trust it, name that as the learner."
+        )
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"cannot import the learner {quoted(name)}: {error}. Is it on PYTHONPATH?") from None
+    base, is_ours = _built_in(_BASES[task]), isinstance(found, type) and issubclass(found, Learner)
+    if is_ours and issubclass(found, base):
+        return found  # type: ignore[no-any-return]
+    if is_ours or task == "clustering" or not callable(found):
+        raise ConfigError(f"{quoted(name)} is no {base.__name__}" + " or River model" * (task != "clustering"))
+    from tideturn.learners.river_models import river_learner
+
+    return river_learner(name, found, task)
 
 
 def create_learner(task: str, name: str, settings: Mapping[str, Any]) -> Learner:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import msgspec
 
-from tideturn.errors import BadRecordError
+from tideturn.errors import BadRecordError, StateError, TideturnError
 from tideturn.pipeline.batch import Batch
 from tideturn.pipeline.classification import Classification
 from tideturn.pipeline.clustering.task import Clustering
@@ -152,7 +152,15 @@ class Pipeline:
     @classmethod
     def restore(cls, state: State, options: dict[str, Any], exempt: Sequence[str] = ()) -> Self:
         """The pipeline that was saved. `options` may repeat its spec but not contradict it."""
-        facts, arrays = state
+        try:
+            return cls._restore(*state, options, exempt)
+        except TideturnError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, MemoryError) as error:
+            raise StateError(f"its parts do not fit together ({error!r})") from error
+
+    @classmethod
+    def _restore(cls, facts: Any, arrays: Any, options: dict[str, Any], exempt: Sequence[str]) -> Self:
         pipeline = cls(resolve(options, msgspec.convert(facts["spec"], Spec), exempt))
         pipeline.rows, pipeline.changes, pipeline.rejections = (
             facts["rows"],
@@ -228,7 +236,10 @@ class Pipeline:
 
 def warm_up(options: dict[str, Any]) -> None:
     """Compile, or load from the cache, the kernels that a pipeline with these options will run."""
-    pipeline = Pipeline(resolve({key: options[key] for key in ("task", "learner") if key in options}))
+    chosen: dict[str, Any] = {key: options[key] for key in ("task", "learner") if key in options}
+    if ":" in chosen.get("learner", ""):  # A user's learner may need its own fields. This readies all around it.
+        chosen["learner"] = "kmeans" if chosen.get("task") == "clustering" else "linear"
+    pipeline = Pipeline(resolve(chosen))
     records = [{"number": float(row % 7), "category": "ab"[row % 2]} for row in range(_WARM_UP_ROWS)]
     labels = [(row + (row > _WARM_UP_ROWS * 0.8)) % 2 for row in range(_WARM_UP_ROWS)]  # With a change to explain.
     pipeline.process(RecordReader(pipeline.spec).read(records, labels))

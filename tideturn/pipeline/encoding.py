@@ -3,7 +3,7 @@
 import numpy as np
 
 from tideturn.learners.base import OTHER, UNLABELLED, Floats, Ints
-from tideturn.learners.compiling import entry_kernel, inline_kernel
+from tideturn.learners.compiling import inline_kernel, row_kernel
 from tideturn.pipeline.cells import MARKER_TAG, TAG_SHIFT, TEXT_TAG
 from tideturn.pipeline.dictionaries import (
     ABSENT,
@@ -58,7 +58,7 @@ def _verdict_on_new_field(cell: float) -> int:
     return NEW_CATEGORICAL if _bits(cell) >> TAG_SHIFT == TEXT_TAG else 0
 
 
-@entry_kernel
+@row_kernel(usual=(1, 0))
 def encode_rows(
     cells: Floats,
     columns: Ints,

@@ -1,10 +1,8 @@
 """Dicts to batches."""
 
 import math
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate
 from operator import itemgetter
 from typing import Any
@@ -32,7 +30,6 @@ class _Layout:
     names: list[str]
     values: Callable[[Any], Sequence[Any]]
     columns: Ints
-    one_row: tuple[Batch, Callable[..., None]] | None = None  # For `read_one`, with what fills its cells.
 
 
 class RecordReader:
@@ -44,24 +41,6 @@ class RecordReader:
         self._derives_fields = spec.derives_fields
         self._nothing = self._new_layout(())
         self._nested_roles = [name for name in (*spec.roles, *spec.features) if "." in name]
-
-    def read_one(self, record: Any, label: Any) -> Batch | None:
-        """A flat record with keys met before, in a batch that is reused. None for any other."""
-        makers = self._makers
-        try:
-            layout = self._layouts[tuple(record)]
-            batch, fill = layout.one_row or self._prepare_one_row(layout)
-            fill(*[v if type(v) is float else makers[type(v)](v) for v in layout.values(record)])
-            batch.labels[0] = makers[type(label)](label)
-        except (LookupError, TypeError, OverflowError, NestedValue, BadRecordError):
-            return None
-        return None if self._derives_fields else batch
-
-    def _prepare_one_row(self, layout: _Layout) -> tuple[Batch, Callable[..., None]]:
-        batch = self.read([{}], [None])
-        batch.cells, batch.columns = np.empty(len(layout.names)), layout.columns
-        layout.one_row = batch, partial(struct.Struct(f"{len(batch.cells)}d").pack_into, batch.cells.data, 0)
-        return layout.one_row
 
     def read(self, records: list[Any], labels: Sequence[Any] | None = None) -> Batch:
         """The records as a batch; the list is changed. Without `labels`, each record holds its own."""

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from tideturn.learners.base import Arrays, Floats, Records, RegressionLearner
-from tideturn.learners.compiling import entry_kernel
+from tideturn.learners.compiling import row_kernel
 from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.scores import RECENT_ROWS
 from tideturn.pipeline.spec import Spec
@@ -56,7 +56,7 @@ class NumberAnswers(Answers):
         return {"prediction": self.outputs[:, 0]}
 
 
-@entry_kernel
+@row_kernel()
 def _score_rows(tallies: Records, latest: Floats, targets: Floats, outputs: Floats) -> None:
     """`latest` is a ring of targets, whose oldest is the last value that the model could have known."""
     tally = tallies[0]

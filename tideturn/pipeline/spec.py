@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from tideturn.errors import ConfigError, unknown_name
 from tideturn.learners.detector import ROWS_BETWEEN_FALSE_ALARMS
-from tideturn.learners.registry import learner_type, resolve_name, validated
+from tideturn.learners.registry import learner_type, resolve_name, validated, vouch_for
 
 MISSING_VALUES = ("", "NA", "N/A", "null", "?", "-")
 _ONLY_FOR = {
@@ -96,6 +96,7 @@ def resolve(options: dict[str, Any], stored: Spec | None = None, exempt: Collect
 
     Only the `exempt` keys may contradict what is stored.
     """
+    vouch_for(options.get("learner"))
     kept = msgspec.structs.asdict(stored) if stored else {}
     asked = validated(kept | options, Spec, "pipeline key")
     learner = resolve_name(asked.task, asked.learner)
@@ -137,7 +138,9 @@ def _refuse_contradiction(spec: Spec) -> None:
 def _refuse_conflict(spec: Spec, stored: Spec, exempt: Collection[str]) -> None:
     pairs = [(key, getattr(spec, key), getattr(stored, key)) for key in Spec.__struct_fields__]
     pairs = [pair for pair in pairs if pair[0] not in ("settings", *exempt)]
-    pairs += [(f"settings.{key}", spec.settings.get(key), value) for key, value in stored.settings.items()]
+    # A River model stores only the settings that were given.
+    keys = spec.settings | stored.settings if ":" in spec.learner else stored.settings
+    pairs += [(f"settings.{key}", spec.settings.get(key), stored.settings.get(key)) for key in keys]
     for key, asked, kept in pairs:
         asked, kept = (msgspec.json.encode(value, order="deterministic").decode() for value in (asked, kept))
         if asked != kept:

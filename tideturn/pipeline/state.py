@@ -5,6 +5,7 @@ A model file is a zip of them, and a checkpoint is the same in a table. Nothing 
 
 import io
 import os
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -24,6 +25,7 @@ SEGMENT_BYTES = 256 * 1024  # Well under Kafka's default limit on a message.
 
 _MANIFEST_ENTRY = "manifest.json"
 _MAX_MANIFEST_BYTES = 64 << 20
+_MAX_SEGMENTS = 32_768  # 8 GiB, twice the largest cap on a learner.
 
 
 class State(NamedTuple):
@@ -83,12 +85,18 @@ def unpack(manifest_json: bytes, read_segment: Callable[[str], bytes]) -> State:
         if version != FORMAT_VERSION:
             raise StateError(f"it has format version {version}, which needs a newer tideturn")
         manifest = msgspec.json.decode(manifest_json, type=Manifest)
+        n_segments = len(manifest.facts) + sum(len(s) for owned in manifest.arrays.values() for s in owned.values())
+        if n_segments > _MAX_SEGMENTS:  # One segment can be named any number of times.
+            raise StateError(f"it has {n_segments:,} segments, and the limit is {_MAX_SEGMENTS:,}")
         arrays = {
             owner: {name: np.load(io.BytesIO(join(names)), allow_pickle=False) for name, names in owned.items()}
             for owner, owned in manifest.arrays.items()
         }
         return State(msgspec.json.decode(join(manifest.facts)), arrays)
-    except (msgspec.DecodeError, ValueError) as error:
+    except MemoryError:
+        raise StateError("it asks for more memory than there is") from None
+    # NumPy reads an array's header as Python source.
+    except (msgspec.DecodeError, ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError) as error:
         raise StateError(f"it is damaged ({error})") from None
 
 

@@ -51,6 +51,10 @@ class Supervised(Task):
     @abstractmethod
     def _score(self, rows: Rows, answers: Any) -> None: ...
 
+    @property
+    def is_all_kernels(self) -> bool:
+        return self.learner.is_all_kernels and not self._is_late
+
     def reshape(self, shape: Shape) -> None:
         super().reshape(shape)
         self.monitor.reshape(shape)

@@ -52,6 +52,12 @@ class Task(ABC):
         self.shape = Shape()
         self.one_answer: Any = None  # Room for one row's answer, which `predict` and `learn` may write `into`.
         self.learner: Learner = create_learner(spec.task, spec.learner, spec.settings)
+        self.learner.names = lambda: schema.names
+
+    @property
+    def is_all_kernels(self) -> bool:
+        """Whether a plain row is left to kernels alone, so that their calls can be taped."""
+        return True
 
     def reshape(self, shape: Shape) -> None:
         self.shape = shape

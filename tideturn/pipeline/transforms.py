@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tideturn.learners.base import Arrays, Floats, Ints, Records
-from tideturn.learners.compiling import entry_kernel
+from tideturn.learners.compiling import row_kernel
 from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec
 
@@ -16,7 +16,7 @@ _SCALING = np.dtype(
 )
 
 
-@entry_kernel
+@row_kernel()
 def _scale(scalings: Records, rows: Floats, learning: bool) -> None:
     """A value is scaled as if it had already been counted, whether or not it then is."""
     for i in range(len(rows)):
@@ -39,7 +39,7 @@ def _scale(scalings: Records, rows: Floats, learning: bool) -> None:
             rows[i, field["feature"]] = value
 
 
-@entry_kernel
+@row_kernel()
 def _fill_lags(history: Floats, clock: Ints, lags: Ints, rows: Floats, targets: Floats, learning: bool) -> None:
     """`lags` has a (feature, rows back) for each; 0 rows back is the row's own target."""
     for i in range(len(rows)):

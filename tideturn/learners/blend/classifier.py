@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Meta
 
 from tideturn.learners.base import Arrays, ClassLearner, Floats, Ints, Names, Settings, Shape
-from tideturn.learners.blend.experts import NO_MEMOS, Member, Memories, Panel, Rates
+from tideturn.learners.blend.experts import Blend, Member, Memories, Panel, Rates
 from tideturn.learners.blend.label_order import LABEL_EXPERTS, new_label_order, resized_label_order
 from tideturn.learners.blend.mixing import mix
 from tideturn.learners.blend.pooling import POOL_STATE, new_pools, resized_pools
@@ -30,7 +30,7 @@ class AutoSettings(Settings, frozen=True):
     seed: Annotated[int, Meta(ge=0, le=2**32, description="Seed of the forest")] = 0
 
 
-class AutoClassifier(ClassLearner):
+class AutoClassifier(Blend, ClassLearner):
     """A calibrated blend of a forest, a tree, k-NN, linear models and the order of labels. Needs no tuning."""
 
     settings_type = AutoSettings
@@ -61,9 +61,6 @@ class AutoClassifier(ClassLearner):
         self.pools, self.order = resized_pools(self.pools, n_classes), resized_label_order(self.order, n_classes)
         self._opinions = np.zeros((len(self.experts), n_classes))
 
-    def run(self, rows: Floats, labels: Ints, probabilities: Floats) -> None:
-        self.run_late(rows, labels, probabilities, NO_MEMOS)
-
     def run_late(self, rows: Floats, truths: Ints, outputs: Floats, memos: Floats) -> None:
         start = self.panel.memo_width
         for block, said in self.panel.consult(rows, truths, memos):
@@ -79,14 +76,6 @@ class AutoClassifier(ClassLearner):
                 for expert, weight, linear, share in zip(self.experts, *columns, strict=True)
             ]
         }
-
-    def state(self) -> Arrays:
-        return self.panel.state() | self._own_arrays()
-
-    def restore(self, arrays: Arrays) -> None:
-        self.panel.restore(arrays)
-        for name, array in self._own_arrays().items():
-            array[:] = arrays[name]
 
     def _own_arrays(self) -> Arrays:
         return {name: getattr(self.pools, name) for name in POOL_STATE} | self.order._asdict()

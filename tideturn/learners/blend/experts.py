@@ -1,5 +1,6 @@
 """The learners inside a blend, for any task. They never hear from the blend, so each runs a block of rows at a time."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
@@ -7,14 +8,25 @@ from typing import Any
 import numpy as np
 
 from tideturn.learners.base import Arrays, Floats, Shape, SupervisedLearner
+from tideturn.learners.compiling import row_kernel
 
 NO_MEMOS = np.zeros((0, 0))
 
 _BLOCK = 256
 
 
+@row_kernel()
+def _gather(opinions: Floats, transposed: bool, said: Floats, first: int) -> None:
+    for i in range(len(opinions)):
+        for a in range(opinions.shape[1]):
+            for b in range(opinions.shape[2]):
+                said[i, first + (b if transposed else a), a if transposed else b] = opinions[i, a, b]
+
+
 class Member:
     """A learner that is one expert. Subclasses hear each of a learner's parts as an expert of its own."""
+
+    transposed = False  # If so, experts come last in what `consult` gives.
 
     def __init__(self, name: str, learner: SupervisedLearner) -> None:
         self.name, self.learner = name, learner
@@ -25,13 +37,13 @@ class Member:
         self._outputs = np.zeros((_BLOCK, width))
 
     def consult(self, rows: Floats, truths: Any, memos: Floats) -> Floats:
-        """Run a block of rows. Gives [row, expert, class or 1], which the next call overwrites."""
+        """Run a block of rows. Gives [row, expert, class or 1] in C order, which the next call overwrites."""
         outputs = self._outputs[: len(rows)]
         if len(memos):
             self.learner.run_late(rows, truths, outputs, memos)
         else:
             self.learner.run(rows, truths, outputs)
-        return outputs[:, None]
+        return outputs.reshape(len(rows), 1, -1)
 
 
 class Memories(Member):
@@ -57,6 +69,7 @@ class Rates(Member):
     """Each rate of a linear model. Its own blend of them goes unheard, so it needs no memo."""
 
     learner: Any
+    transposed = True
 
     def __init__(self, name: str, learner: Any, rates: Sequence[str]) -> None:
         super().__init__(name, learner)
@@ -65,7 +78,7 @@ class Rates(Member):
     def make_room(self, width: int) -> None:
         super().make_room(width)
         self._flat = np.zeros((_BLOCK, width * len(self.experts)))
-        self._opinions = self._flat.reshape(_BLOCK, width, len(self.experts)).transpose(0, 2, 1)
+        self._opinions = self._flat.reshape(_BLOCK, width, len(self.experts))
 
     def consult(self, rows: Floats, truths: Any, memos: Floats) -> Floats:
         n_rows = len(rows)
@@ -98,7 +111,7 @@ class Panel:
             said = self._said[: len(some_rows)]
             for member, experts, memo in self._places:
                 own_memos = memos[block, memo].copy() if len(memos) else NO_MEMOS
-                said[:, experts] = member.consult(some_rows, some_truths, own_memos)
+                _gather(member.consult(some_rows, some_truths, own_memos), member.transposed, said, experts.start)
                 if len(memos):
                     memos[block, memo] = own_memos
             yield block, said
@@ -112,6 +125,26 @@ class Panel:
             member.learner.restore(
                 {k.removeprefix(prefix): array for k, array in arrays.items() if k.startswith(prefix)}
             )
+
+
+class Blend(SupervisedLearner):
+    panel: Panel
+    is_all_kernels = True
+
+    @abstractmethod
+    def _own_arrays(self) -> Arrays:
+        """The state that is not the panel's."""
+
+    def run(self, rows: Floats, truths: Any, outputs: Floats, /) -> None:
+        self.run_late(rows, truths, outputs, NO_MEMOS)
+
+    def state(self) -> Arrays:
+        return self.panel.state() | self._own_arrays()
+
+    def restore(self, arrays: Arrays) -> None:
+        self.panel.restore(arrays)
+        for name, array in self._own_arrays().items():
+            array[:] = arrays[name]
 
 
 def _spans(lengths: Sequence[int]) -> list[slice]:

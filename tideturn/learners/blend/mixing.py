@@ -3,7 +3,7 @@
 from tideturn.learners.base import UNLABELLED, Floats, Ints
 from tideturn.learners.blend.label_order import LabelOrder, guess_label, learn_label
 from tideturn.learners.blend.pooling import Pools, judge, learn_pools, pool
-from tideturn.learners.compiling import entry_kernel, kernel
+from tideturn.learners.compiling import kernel, row_kernel
 
 _UNSEEN_SHARE = 1e-50
 
@@ -22,7 +22,7 @@ def _exchange_memo(memo: Floats, opinions: Floats, answers: Floats, writing: boo
                 place += 1
 
 
-@entry_kernel
+@row_kernel()
 def mix(
     pools: Pools,
     order: LabelOrder,

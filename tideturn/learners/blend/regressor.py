@@ -7,9 +7,9 @@ from msgspec import Meta
 
 from tideturn.learners.base import Arrays, Floats, Names, RegressionLearner, Settings, Shape
 from tideturn.learners.blend.curves import Curves
-from tideturn.learners.blend.experts import NO_MEMOS, Member, Memories, Panel
+from tideturn.learners.blend.experts import Blend, Member, Memories, Panel
 from tideturn.learners.blend.stacking import ORDER_EXPERTS, STACK_STATE, expert_weights, new_stack, stack_rows
-from tideturn.learners.compiling import entry_kernel
+from tideturn.learners.compiling import row_kernel
 from tideturn.learners.linear.regressor import LinearRegressor, LinearRegressorSettings
 from tideturn.learners.neighbours.base import KNNSettings
 from tideturn.learners.neighbours.regressor import KNNRegressor
@@ -22,13 +22,20 @@ class AutoRegressorSettings(Settings, frozen=True):
     window: Annotated[int, Meta(ge=1, le=16384, description="Labelled rows that the k-NN remembers")] = 2048
 
 
-@entry_kernel
-def _screen(scales: Floats, targets: Floats, errors: Floats) -> None:
-    """Withhold the errors that come of a wild value, which would otherwise spoil every later stage."""
+@row_kernel()
+def _screen(scales: Floats, targets: Floats, base: Floats, errors: Floats) -> None:
+    """The errors of `base`, but none that comes of a wild value, which would spoil every later stage."""
     for i in range(len(targets)):
+        errors[i] = targets[i] - base[i, 0, 0]
         observe(scales, 0, targets[i])
         if scales[COUNT, 0] < _ROWS_TO_KNOW_THE_SCALE or abs(errors[i]) > CLIP * deviation(scales, 0):
             errors[i] = np.nan
+
+
+@row_kernel()
+def _add(base: Floats, opinions: Floats) -> None:
+    for i in range(len(opinions)):
+        opinions[i, 0, 0] += base[i, 0, 0]
 
 
 class _Stage(Member):
@@ -42,14 +49,14 @@ class _Stage(Member):
         if self._before is None:
             self.latest: Floats = super().consult(rows, truths, memos)
         else:
-            base = self._before.latest
-            errors = truths - base[:, 0, 0]
-            _screen(self.scales, truths, errors)
-            self.latest = base + super().consult(rows, errors, memos)
+            base, errors = self._before.latest, np.empty(len(rows))
+            _screen(self.scales, truths, base, errors)
+            self.latest = super().consult(rows, errors, memos)
+            _add(base, self.latest)
         return self.latest
 
 
-class AutoRegressor(RegressionLearner):
+class AutoRegressor(Blend, RegressionLearner):
     """A blend of a linear fit, curves, k-NN and the latest targets. Needs no tuning."""
 
     settings_type = AutoRegressorSettings
@@ -74,9 +81,6 @@ class AutoRegressor(RegressionLearner):
         self.shape = shape
         self.panel.reshape(shape, 1)
 
-    def run(self, rows: Floats, targets: Floats, predictions: Floats) -> None:
-        self.run_late(rows, targets, predictions, NO_MEMOS)
-
     def run_late(self, rows: Floats, truths: Floats, outputs: Floats, memos: Floats) -> None:
         start = self.panel.memo_width
         for block, said in self.panel.consult(rows, truths, memos):
@@ -91,14 +95,6 @@ class AutoRegressor(RegressionLearner):
                 for expert, weight, error in zip(self.experts, weights, self.stack.errors.tolist(), strict=True)
             ]
         }
-
-    def state(self) -> Arrays:
-        return self.panel.state() | self._own_arrays()
-
-    def restore(self, arrays: Arrays) -> None:
-        self.panel.restore(arrays)
-        for name, array in self._own_arrays().items():
-            array[:] = arrays[name]
 
     def _own_arrays(self) -> Arrays:
         screens = {f"screen.{stage.name}": stage.scales for stage in self._corrections}

@@ -11,7 +11,7 @@ import numpy as np
 
 from tideturn.learners.arithmetic import exp_of_negative, normalise
 from tideturn.learners.base import Floats
-from tideturn.learners.compiling import entry_kernel, kernel
+from tideturn.learners.compiling import kernel, row_kernel
 from tideturn.learners.scaling import CLIP, COUNT, deviation, new_scales, observe
 
 ORDER_EXPERTS = ("last value", "recent level", "curves + last error", "curves + recent error")
@@ -129,7 +129,7 @@ def _note(stack: Stack, target: float, error: float) -> None:
         history[smooth] = latest + min(max((1.0 - _SMOOTHING) * (history[smooth] - latest), -limit), limit)
 
 
-@entry_kernel
+@row_kernel()
 def stack_rows(
     stack: Stack, opinions: Floats, corrected: int, targets: Floats, out: Floats, memos: Floats, memo_start: int
 ) -> None:

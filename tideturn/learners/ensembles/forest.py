@@ -43,6 +43,7 @@ class Forest(ClassLearner):
     """An adaptive random forest: randomised Hoeffding trees, each replaced when its error rises."""
 
     settings_type = ForestSettings
+    is_all_kernels = True
 
     def __init__(self, settings: ForestSettings) -> None:
         super().__init__(settings)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tideturn.learners.arithmetic import argmax, normalise
 from tideturn.learners.base import UNLABELLED, Floats, Ints, Records
-from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
+from tideturn.learners.compiling import inline_kernel, kernel, row_kernel
 from tideturn.learners.detector import observe
 from tideturn.learners.trees.hoeffding import Tree, clear_tree, has_room, predict_and_learn, route
 from tideturn.learners.trees.leaves import Leaves, load_row
@@ -96,7 +96,7 @@ def _watch(grove: Grove, trees: Tree, position: int, error: float) -> None:
         detectors[WARNING], detectors[DRIFT] = detectors[FRESH_WARNING], detectors[FRESH_DRIFT]
 
 
-@entry_kernel
+@row_kernel(usual=1)
 def run_forest(
     grove: Grove, trees: Tree, leaves: Leaves, rows: Floats, labels: Ints, out: Floats, memos: Floats, first: int
 ) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Meta
 
 from tideturn.learners.base import Arrays, Floats, Names, Records, RegressionLearner, Shape
-from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
+from tideturn.learners.compiling import inline_kernel, kernel, row_kernel
 from tideturn.learners.linear.descent import CURVATURE, ERROR, N_RATES, RATES, SCORE, WEIGHT, descend, score
 from tideturn.learners.linear.inputs import (
     INTERCEPT,
@@ -115,7 +115,7 @@ def _judge(standings: Floats, said: Floats, target: float, spread: float) -> Non
     share_out(standings, _SHARPNESS / least)
 
 
-@entry_kernel
+@row_kernel()
 def _run(
     header: Records,
     terms: Records,
@@ -174,6 +174,7 @@ class LinearRegressor(LinearModel, RegressionLearner):
     """
 
     settings_type = LinearRegressorSettings
+    is_all_kernels = True
 
     def __init__(self, settings: LinearRegressorSettings) -> None:
         super().__init__(settings, N_EXPERTS, settings.intercept)

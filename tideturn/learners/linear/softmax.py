@@ -6,7 +6,7 @@ import numpy as np
 
 from tideturn.learners.arithmetic import exp_of_negative, log_of_positive
 from tideturn.learners.base import UNLABELLED, ClassLearner, Floats, Ints, Names, Records, Shape
-from tideturn.learners.compiling import entry_kernel, inline_kernel
+from tideturn.learners.compiling import inline_kernel, row_kernel
 from tideturn.learners.linear.descent import CURVATURE, ERROR, N_RATES, RATES, SCORE, WEIGHT, descend, score
 from tideturn.learners.linear.inputs import INTERCEPT, encode, in_user_units, observe_row, slot_names
 from tideturn.learners.linear.model import LOSS, SHARE, LinearModel, LinearSettings, note_experts, share_out
@@ -43,7 +43,7 @@ def _judge(standings: Floats, said: Floats, label: int) -> None:
     share_out(standings, 1.0)
 
 
-@entry_kernel
+@row_kernel()
 def _run(
     header: Records,
     terms: Records,
@@ -88,6 +88,7 @@ class SoftmaxClassifier(LinearModel, ClassLearner):
     """
 
     settings_type = LinearSettings
+    is_all_kernels = True
 
     def __init__(self, settings: LinearSettings) -> None:
         super().__init__(settings, N_RATES, centred=True)

@@ -39,6 +39,7 @@ class Neighbours(SupervisedLearner):
     """For a blend, `run_experts` also gives each memory's own answer, from the same scan."""
 
     settings_type = KNNSettings
+    is_all_kernels = True
     classifying: ClassVar[bool]
 
     def __init__(self, settings: KNNSettings) -> None:

@@ -51,6 +51,7 @@ class RuleClassifier(ClassLearner):
     """Readable rules over a window, repaired where they fail. Says at which values the concept moved."""
 
     settings_type = RuleSettings
+    is_all_kernels = True
     notices_changes = True
 
     def __init__(self, settings: RuleSettings) -> None:

@@ -41,6 +41,7 @@ class CVFDT(ClassLearner):
     """A Hoeffding tree of the latest rows, which regrows outdated branches. For a concept that drifts."""
 
     settings_type = CVFDTSettings
+    is_all_kernels = True
 
     def __init__(self, settings: CVFDTSettings) -> None:
         super().__init__(settings)

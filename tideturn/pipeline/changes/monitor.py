@@ -7,8 +7,9 @@ import numpy as np
 from tideturn.learners.base import Arrays, Change, Floats, Ints, Shape, resized
 from tideturn.learners.detector import new_detectors
 from tideturn.pipeline.changes import inputs
-from tideturn.pipeline.changes.explaining import Rise, fit_bump, fit_rise, inputs_moved, is_usual_swing, moved_features
+from tideturn.pipeline.changes.explaining import inputs_moved, moved_features
 from tideturn.pipeline.changes.memory import FEATURES, LATEST, TRUTH, Memory
+from tideturn.pipeline.changes.rises import Rise, fit_bump, fit_rise, is_usual_swing
 from tideturn.pipeline.changes.watching import (
     CLASSES,
     HISTORY_LENGTH,

@@ -1,16 +1,18 @@
 """Feature rows as points in a space where distance means something, and back again."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tideturn.learners.base import Arrays, Floats, Ints, Names, Shape, resized
-from tideturn.learners.compiling import entry_kernel
+from tideturn.learners.compiling import row_kernel
 
 _MAX_CATEGORY_DIMENSIONS = 32  # Further categories share these.
 _HEAVY_TAIL = 2.5  # The standard deviation, in units of the spread of the middle of the sample.
 _MAX_COORDINATE = 1e100
 _COMMONEST = 3
+_ROWS_TO_SEE_A_COUNT = 30
 
 # A numeric value x lies at (t - SHIFT) * GAIN, where t is x - CENTRE or, with a KNEE, asinh((x - CENTRE) / KNEE).
 # A GAIN of 0 holds a field at 0 until it has varied.
@@ -19,7 +21,7 @@ FEATURE, CODE = range(2)
 _NUMERIC = -1
 
 
-@entry_kernel
+@row_kernel()
 def _embed(rows: Floats, axes: Ints, scales: Floats, points: Floats) -> None:
     for i in range(len(rows)):
         for d in range(len(axes)):
@@ -55,12 +57,16 @@ class Space:
         self.axes = np.concatenate([self.axes, np.array(added, np.int64).reshape(-1, 2)])
         self._scales = resized(self._scales, len(self.axes))
 
-    def fit(self, rows: Floats, *, anew: bool) -> None:
-        """Scale the fields that have not varied before or, if `anew`, all of them."""
+    def fit(self, rows: Floats, may_be_id: Callable[[int], bool], *, anew: bool) -> None:
+        """Scale the fields that have not varied before or, if `anew`, all of them. One that counts up stays at 0."""
         for d in np.flatnonzero((self.axes[:, CODE] == _NUMERIC) & (anew | (self._scales[:, GAIN] == 0))):
             values = rows[:, self.axes[d, FEATURE]]
             if len(values := values[~np.isnan(values)]):
-                self._scales[d] = self._scale_of(values)
+                is_id = may_be_id(self.axes[d, FEATURE]) and counts_up(values)
+                self._scales[d] = (values[-1], 0, 0, 0) if is_id else self._scale_of(values)
+
+    def unused_features(self) -> list[int]:
+        return list(self.axes[(self.axes[:, CODE] == _NUMERIC) & (self._scales[:, GAIN] == 0), FEATURE])
 
     def embed(self, rows: Floats) -> Floats:
         points = np.empty((len(rows), len(self.axes)))
@@ -110,6 +116,14 @@ class Space:
         knee = middle if self._scaling == "auto" and values.std() > _HEAVY_TAIL * middle > 1e-100 else 0.0
         values = np.arcsinh(values / knee) if knee else values
         return median, knee, float(values.mean()), 1 / float(values.std())
+
+
+def counts_up(values: Floats) -> bool:
+    """As a row number or an epoch time does. A few falls are allowed, since the values may come from a ring."""
+    steps = np.diff(values)
+    if len(steps) < _ROWS_TO_SEE_A_COUNT or (values % 1).any():
+        return False
+    return bool((steps < 0).mean() < 0.05 and (steps > 0).mean() > 0.5)
 
 
 def _dimension_words(categories: Any, recent_codes: Floats) -> list[Any]:

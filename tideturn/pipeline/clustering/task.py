@@ -9,15 +9,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tideturn.errors import ConfigError
+from tideturn.errors import ConfigError, quoted
 from tideturn.learners.base import UNLABELLED, Arrays, Floats, Ints, Names, Shape
 from tideturn.learners.clustering.base import NOISE, ClusterLearner, Grouping
 from tideturn.learners.clustering.macro import group_summaries
 from tideturn.learners.clustering.summaries import Summaries
+from tideturn.learners.compiling import row_kernel
 from tideturn.pipeline.clustering.quality import quality
-from tideturn.pipeline.clustering.space import Space
+from tideturn.pipeline.clustering.space import Space, counts_up
 from tideturn.pipeline.clustering.tracking import carry_ids
-from tideturn.pipeline.clustering.view import View, empty_view, new_view, place, widened
+from tideturn.pipeline.clustering.view import Places, View, empty_view, new_places, new_view, place, widened
 from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec
 from tideturn.pipeline.task import Answers, Event, Task
@@ -50,6 +51,9 @@ class ClusterAnswers(Answers):
     def __len__(self) -> int:
         return len(self.ids)
 
+    def part(self, rows: slice) -> Places:
+        return self.ids[rows], self.distances[rows], self.outlier_scores[rows]
+
     def messages(self, ids: Iterable[Any], partition: int, offsets: Iterable[int]) -> Iterable[Any]:
         clusters = np.where(self.ids == NOISE, None, self.ids).tolist()  # type: ignore[call-overload]
         figures = self.distances.tolist(), self.outlier_scores.tolist()
@@ -60,8 +64,24 @@ class ClusterAnswers(Answers):
         return {"prediction": clusters, "distance": self.distances, "outlier_score": self.outlier_scores}
 
 
+@row_kernel(usual=False)
+def _keep(ring: Floats, ring_labels: Ints, counters: Ints, features: Floats, labels: Ints, scores: Floats) -> bool:
+    """True if a check is due, or the next row would go to the ring's start."""
+    for i in range(len(labels)):
+        slot = counters[_ROWS] % len(ring)
+        for f in range(features.shape[1]):
+            ring[slot, f] = features[i, f]
+        ring_labels[slot] = labels[i]
+        counters[_N_STRANGE] += not scores[i] <= 0.5
+        counters[_ROWS] += 1
+    return bool(counters[_ROWS] == counters[_NEXT_CHECK] or counters[_ROWS] % len(ring) == 0)
+
+
 class Clustering(Task):
-    """During the warm-up, rows are only kept, and the learner is started anew on them from time to time."""
+    """During the warm-up, rows are only kept, and the learner is started anew on them from time to time.
+
+    Rows are placed by the last offline step, so the learner is given them only when it is next needed.
+    """
 
     learner: ClusterLearner
 
@@ -73,8 +93,11 @@ class Clustering(Task):
         # A ring of the latest rows.
         self._recent = np.zeros((self._settings.warm_up, 0))
         self._recent_labels = np.full(self._settings.warm_up, UNLABELLED)
+        self._n_given = 0  # Rows that the learner has had, or need not have.
+        self.one_answer = ClusterAnswers(*new_places(1))
 
     def reshape(self, shape: Shape) -> None:
+        self._catch_up()
         self.shape = shape
         self.space.reshape(shape)
         added = len(shape.n_values) - self._recent.shape[1]
@@ -84,28 +107,27 @@ class Clustering(Task):
             self.learner.reshape(Shape((0,) * len(self.space.axes)))
 
     def predict(self, rows: Rows, into: Any = None) -> ClusterAnswers:
-        return ClusterAnswers(*place(self._view, self.space.embed(rows.features)))
+        answers: ClusterAnswers = ClusterAnswers(*new_places(len(rows.labels))) if into is None else into
+        place(self._view, self.space.embed(rows.features), answers.part(slice(None)))
+        return answers
 
     def learn(self, rows: Rows, into: Any = None, answered: Any = None) -> tuple[Answers, list[Event]]:
-        counters, parts, events, done = self._counters, [], [], 0
+        answers = ClusterAnswers(*new_places(len(rows.labels))) if into is None else into
+        counters, events, done = self._counters, [], 0
         self._timeline.add(rows.times, int(counters[_ROWS]))
         while done < len(rows.labels):
-            seen = int(counters[_ROWS])
-            slot = seen % len(self._recent)
-            count = min(len(rows.labels) - done, int(counters[_NEXT_CHECK]) - seen, len(self._recent) - slot)
-            self._recent[slot : slot + count] = features = rows.features[done : done + count]
-            self._recent_labels[slot : slot + count] = rows.labels[done : done + count]
-            points = self.space.embed(features)
-            parts.append(place(self._view, points))
-            if seen >= self._settings.warm_up:
-                self.learner.learn(points)
-            counters[_N_STRANGE] += count - np.count_nonzero(parts[-1][2] <= 0.5)
-            counters[_ROWS], done = seen + count, done + count
-            if seen + count == counters[_NEXT_CHECK]:
-                events += [(done - 1, fields) for fields in self._check()]
-        if answered is None:
-            answered = ClusterAnswers(*(parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))))
-        return answered, events
+            seen, capacity = int(counters[_ROWS]), len(self._recent)
+            # After a tape has stopped at `_keep`, the counters already include this row.
+            room = max(1, min(int(counters[_NEXT_CHECK]) - seen, capacity - seen % capacity))
+            part = slice(done, done + room)
+            features, labels = rows.features[part], rows.labels[part]
+            scores = place(self._view, self.space.embed(features), answers.part(part))[2]
+            done += len(labels)
+            if _keep(self._recent, self._recent_labels, counters, features, labels, scores):
+                self._catch_up()
+                if counters[_ROWS] == counters[_NEXT_CHECK]:
+                    events += [(done - 1, fields) for fields in self._check()]
+        return answers if answered is None else answered, events
 
     def report(self, horizon: int | str | None = None) -> dict[str, Any]:
         """The clusters as of now, and their scores on the latest rows. A horizon is in rows, or a duration."""
@@ -121,10 +143,22 @@ class Clustering(Task):
         task = self.up_to_date()
         return task.learner.describe(Names(task.space.dimension_names(self.schema.names), [], []))
 
+    def warnings(self) -> list[str]:
+        features = self._latest(len(self._recent))[0]
+        return [
+            f"{quoted(self.schema.features[f])} only counts up, so it is left out; list it under `ignore` or `numeric`"
+            for f in self.space.unused_features()
+            if counts_up(features[:, f])
+        ]
+
     def shares(self) -> dict[int, float]:
         """Each cluster's share of the weight, as of the last offline step."""
         weights = np.bincount(self._view.owners, np.exp(-self._view.rarity), len(self._view.ids))
         return dict(zip(self._view.ids.tolist(), weights.tolist(), strict=True))
+
+    def centres_by_id(self) -> dict[int, dict[str, Any]]:
+        centres = [centre for centre, _ in self.centres(self._view.centres.T)]
+        return dict(zip(self._view.ids.tolist(), centres, strict=True))
 
     def placed(self, n_rows: int) -> tuple[Floats, ClusterAnswers]:
         """The latest rows' features, and where they would be placed now."""
@@ -133,6 +167,7 @@ class Clustering(Task):
 
     def up_to_date(self) -> "Clustering":
         """This task or, during the warm-up, a copy whose learner has seen every row."""
+        self._catch_up()
         if not 0 < self._counters[_ROWS] < self._settings.warm_up:
             return self
         task = copy.copy(self)
@@ -152,6 +187,7 @@ class Clustering(Task):
         return self.space.centres(means, self.schema.names, self._latest(len(self._recent))[0])
 
     def state(self) -> Arrays:
+        self._catch_up()
         kept = slice(int(self._counters[_ROWS]))
         own = {"counters": self._counters, "recent": self._recent[kept], "recent_labels": self._recent_labels[kept]}
         return own | self.space.state() | self._view._asdict() | self._timeline.state()
@@ -162,6 +198,16 @@ class Clustering(Task):
         self._view, self._counters = View(*map(arrays.__getitem__, View._fields)), arrays["counters"]
         self._recent[: len(arrays["recent"])] = arrays["recent"]
         self._recent_labels[: len(arrays["recent"])] = arrays["recent_labels"]
+        self._n_given = int(self._counters[_ROWS])
+
+    def _may_be_id(self, feature: int) -> bool:
+        return len(self.schema.features) > 1 and self.schema.features[feature] not in self.spec.declared_fields
+
+    def _catch_up(self) -> None:
+        first, self._n_given = self._n_given, int(self._counters[_ROWS])
+        if self._settings.warm_up <= first < self._n_given:
+            slot = first % len(self._recent)
+            self.learner.learn(self.space.embed(self._recent[slot : slot + self._n_given - first]))
 
     def _check(self) -> list[dict[str, Any]]:
         counters, settings = self._counters, self._settings
@@ -173,7 +219,7 @@ class Clustering(Task):
         if seen <= settings.warm_up:
             self._start()
         else:
-            self.space.fit(self._recent, anew=False)
+            self.space.fit(self._recent, self._may_be_id, anew=False)
             if not strange and seen + period - counters[_REFRESHED_AT] <= settings.refresh:
                 return []
         self._view, clusters, events = self._find_clusters(self.learner.summaries())
@@ -182,7 +228,7 @@ class Clustering(Task):
 
     def _start(self) -> None:
         sample, shape = self._recent[: self._counters[_ROWS]], self.learner.shape
-        self.space.fit(sample, anew=True)
+        self.space.fit(sample, self._may_be_id, anew=True)
         self.learner = type(self.learner)(self._settings)
         self.learner.reshape(shape)
         self.learner.start(self.space.embed(sample))

@@ -8,8 +8,9 @@ from tideturn.learners.arithmetic import exp_of_negative, log_of_positive
 from tideturn.learners.base import Floats, Ints, resized
 from tideturn.learners.clustering.base import NOISE, Grouping
 from tideturn.learners.clustering.summaries import Summaries, least, pooled, selected, squared_distances
-from tideturn.learners.compiling import entry_kernel, vector_kernel
+from tideturn.learners.compiling import row_kernel, vector_kernel
 
+Places = tuple[Ints, Floats, Floats]
 REACH, USUAL_SURPRISE = range(2)
 _USUAL_SHARE = 0.98  # Of recent rows, which get an outlier score under 0.5.
 
@@ -72,14 +73,18 @@ def new_view(summaries: Summaries, grouping: Grouping, recent_points: Floats) ->
     return view, clusters
 
 
-def place(view: View, points: Floats) -> tuple[Ints, Floats, Floats]:
+def new_places(n_points: int) -> Places:
+    return np.empty(n_points, np.int64), np.empty(n_points), np.empty(n_points)
+
+
+def place(view: View, points: Floats, into: Places | None = None) -> Places:
     """Each point's cluster id or NOISE, its distance from the nearest cluster's centre, and its outlier score."""
-    ids, distances, scores = np.empty(len(points), np.int64), np.empty(len(points)), np.empty(len(points))
-    _place(view, points, np.empty(len(view.owners)), ids, distances, scores)
-    return ids, distances, scores
+    places = into or new_places(len(points))
+    _place(view, points, np.empty(len(view.owners)), *places)
+    return places
 
 
-@entry_kernel
+@row_kernel()
 def _place(view: View, points: Floats, squared: Floats, ids: Ints, distances: Floats, scores: Floats) -> None:
     for i in range(len(points)):
         if not len(squared):

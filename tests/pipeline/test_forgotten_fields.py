@@ -1,0 +1,39 @@
+"""An id or a date that the user forgot to ignore."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tideturn import Classifier, Clusterer
+from tideturn.generators import Stream
+
+N_ROWS = 8000
+COUNT = np.arange(N_ROWS)
+FORGOTTEN = {
+    "row number": COUNT + 10**6,
+    "epoch": 1_700_000_000 + COUNT * 7 // 3,
+    "token": [f"u{number:x}" for number in np.random.default_rng(0).integers(2**60, size=N_ROWS)],
+    "date": (np.datetime64("2024-01-01") + COUNT // 20).astype(str).tolist(),
+}
+
+
+def described(model, stream, **extra):
+    frame = pd.DataFrame(Stream(stream, period=10**9).columns(N_ROWS)).drop(columns="concept")
+    return model.partial_fit(frame.drop(columns="label").assign(**extra), frame["label"]).describe()
+
+
+@pytest.mark.parametrize("kind", FORGOTTEN)
+def test_the_default_classifier_keeps_its_accuracy_and_its_cap(kind):
+    clean, found = described(Classifier(), "sea"), described(Classifier(), "sea", extra=FORGOTTEN[kind])
+    assert found["accuracy"] > clean["accuracy"] - 0.01 and found["state_bytes"] < 15e6
+
+
+@pytest.mark.parametrize("kind", ["row number", "epoch"])
+@pytest.mark.parametrize("learner", ["clustream", "kmeans"])
+def test_clusters_leave_out_a_field_that_counts_up(learner, kind):
+    model = Clusterer(learner)
+    found = described(model, "blobs", extra=FORGOTTEN[kind])
+    assert found["adjusted_rand"] > 0.99 and found["changes"] == 0
+    assert "'extra' only counts up" in model._pipeline.warnings()[0]
+    wanted = Clusterer(learner, numeric=["extra"])
+    assert len({c["center"]["extra"] for c in described(wanted, "blobs", extra=FORGOTTEN[kind])["clusters"]}) > 1
