@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -122,12 +123,29 @@ class Scale(Bench):
             print(f"{subject}: peak {peak_megabytes(process):.0f} MB, {n_rows / cpu_seconds(process):,.0f} rows/CPU s")
         stored = sum(path.stat().st_size for path in (self.folder / name).rglob("*") if path.is_file())
         with self.pipeline(name, keys, "empty disk") as (process, reader):
+            ends = self.state_ends(name)
             self.produce(name, [json.dumps(last).encode()])
             read(reader, 1)
             print(
                 f"  {stored / 1e6:.0f} MB on disk; restored in {self.opening_seconds:.1f} s, "
                 f"peak {peak_megabytes(process):.0f} MB"
             )
+        print(f"  the checkpoint after one more row wrote {self.bytes_since(ends) / 1e3:.0f} kB")
+
+    def consumer(self):
+        return contextlib.closing(Consumer({"bootstrap.servers": self.broker, "group.id": "bench"}))
+
+    def state_ends(self, name):
+        with self.consumer() as reader:
+            names = [
+                t for t in reader.list_topics().topics if re.fullmatch(rf"tideturn\.{name}\..*(changelog|store)", t)
+            ]
+            return [TopicPartition(t, 0, reader.get_watermark_offsets(TopicPartition(t, 0))[1]) for t in names]
+
+    def bytes_since(self, ends):
+        with self.consumer() as reader:
+            reader.assign(ends)
+            return sum(len(m.key()) + len(m.value() or b"") for m in reader.consume(1_000_000, 10))
 
     def waiting(self, n_rows):
         self.held(f"{5 * n_rows:,} waiting rows", LATE, self.unlabelled(5 * n_rows), 5 * n_rows, {"id": -1, "x": 1})

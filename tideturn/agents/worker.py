@@ -32,9 +32,7 @@ async def run_worker(configs: Collection[PipelineConfig], data_dir: Path, endpoi
             await app.prepare()
         for config in configs:
             warm_up(config.options)  # Compiling holds the GIL for longer than a group's timeout.
-        # Each row makes short-lived containers; at the default threshold the collector would chase them.
-        gc.freeze()
-        gc.set_threshold(100_000, 10, 10)
+        gc.freeze()  # The collector need never look at all that has been imported.
         tasks = [asyncio.create_task(_run_pipeline([a for a in apps if a.config.name == c.name])) for c in configs]
 
         def stop() -> None:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import IO, Any
 
-import clevercsv
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -48,8 +47,7 @@ def find_layout(sample: bytes, target: str | None, decimal: str | None) -> Layou
     lines = lines[:-1][:_SAMPLE_LINES] if len(lines) > _SAMPLE_LINES else lines
     body = "".join(line for line in lines[len(lines) // 3 :] if line.strip())
     body = body[: body.find("\n", _SNIFFED_CHARACTERS) + 1 or None]
-    dialect = clevercsv.Detector().detect(body, delimiters=_DELIMITERS, method="consistency") if body else None
-    delimiter = dialect.delimiter if dialect and dialect.delimiter else ","
+    delimiter = _delimiter(body)
     reader = csv.reader(lines, delimiter=delimiter)
     try:
         rows = [([cell.strip() for cell in row], reader.line_num) for row in reader if "".join(row).strip()]
@@ -71,6 +69,16 @@ def find_layout(sample: bytes, target: str | None, decimal: str | None) -> Layou
         raise TideturnError(f"the header on line {n_skipped} has {len(names)} columns, but most rows have {width}")
     decimal = decimal or _decimal_mark([cell for cells in data for cell in cells], delimiter)
     return Layout(delimiter, n_skipped, (names + [""] * width)[:width], decimal)
+
+
+def _delimiter(body: str) -> str:
+    candidates = [delimiter for delimiter in _DELIMITERS if delimiter in body]
+    if len(candidates) > 1:
+        import clevercsv  # It takes a fifth of a second to import.
+
+        dialect = clevercsv.Detector().detect(body, delimiters=candidates, method="consistency")
+        candidates = [dialect.delimiter] if dialect and dialect.delimiter else []
+    return candidates[0] if candidates else ","
 
 
 def _decimal_mark(cells: list[str], delimiter: str) -> str | None:

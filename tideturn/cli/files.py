@@ -48,6 +48,7 @@ class RowFile:
             raise TideturnError("--decimal takes . or ,")
         self._path, self._encoding, self._decimal = path, encoding, decimal
         self._is_text = False
+        _keep_pandas_out()
         self.name = "standard input" if str(path) == "-" else path.name
 
     def batches(self, spec: Spec, known_fields: Collection[str] = ()) -> Iterator[Batch]:
@@ -142,8 +143,7 @@ class RowFile:
 
             file = pyarrow.parquet.ParquetFile(stream, buffer_size=_CHUNK_BYTES, pre_buffer=False)
             n_rows = max(1, _CELLS_PER_PARQUET_BATCH // file.metadata.num_columns)
-            batches: Iterator[Any] = file.iter_batches(n_rows, use_threads=False)
-            return batches
+            return map(_in_microseconds, file.iter_batches(n_rows, use_threads=False))
         if b"\0" in sample[:1000]:
             raise UnicodeError("it is not UTF-8 text or Parquet")
         first_lines = sample.removeprefix(codecs.BOM_UTF8).lstrip().splitlines()[:3]
@@ -161,6 +161,28 @@ class RowFile:
         else:
             layout = find_layout(sample, spec.target, self._decimal)
         return read_delimited(stream, layout, lambda name: name == spec.target or spec.is_feature(name))
+
+
+class _NoPandas:
+    def find_spec(self, name: str, *_: Any) -> None:
+        if name == "pandas":
+            raise ImportError(name)
+
+
+def _keep_pandas_out() -> None:
+    """pyarrow tries once to import pandas, which takes longer than all else that a small file needs."""
+    finder: Any = _NoPandas()
+    sys.meta_path.insert(0, finder)
+    try:
+        pa.array([])
+    finally:
+        sys.meta_path.remove(finder)
+
+
+def _in_microseconds(batch: Any) -> Any:
+    """Python's times hold no more."""
+    kinds = [pa.timestamp("us", k.tz) if pa.types.is_timestamp(k) and k.unit == "ns" else k for k in batch.schema.types]
+    return batch.cast(pa.schema(zip(batch.schema.names, kinds, strict=True)), safe=False)
 
 
 def _json_array(stream: IO[bytes]) -> Iterator[Any]:
@@ -190,8 +212,8 @@ def _json_lines(stream: IO[bytes]) -> Iterator[Any]:
 def _python_values(part: Any) -> list[Any]:
     try:
         return list(part.to_pylist())
-    except OverflowError as error:
-        raise TideturnError(f"the file holds a date or time past the year 9999 ({error})") from None
+    except (OverflowError, ValueError) as error:
+        raise TideturnError(f"the file holds a date or time that Python cannot ({error})") from None
 
 
 def _numbers_if_all(column: Any) -> Any:

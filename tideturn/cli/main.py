@@ -1,5 +1,7 @@
 """The commands and their options. Each imports what it needs, so that `--help` answers at once."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -314,6 +316,9 @@ def learners() -> None:
 def main() -> None:
     # Idle BLAS threads spin, and results must not depend on how many there are.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports and rows make many containers and few cycles. By default the collector would take a fifth of the time.
+    gc.set_threshold(100_000, 10, 10)
+    atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that clean-up runs.
     try:
         app(prog_name="tideturn")

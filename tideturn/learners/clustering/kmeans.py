@@ -42,9 +42,9 @@ def _learn(centres: Summaries, clock: Floats, points: Floats, factor: float, dis
             for i in range(len(distances)):
                 fade(centres, i, factor)
             lightest = least(centres.weights)
-            if centres.weights[lightest] * len(distances) < _STARVED_SHARE * centres.weights.sum():
+            if centres.weights[lightest] * len(distances) < _STARVED_SHARE * sum(centres.weights):
                 centres.weights[lightest] = 0.0  # The stream has left it behind: start again where the rows are.
-                absorb(centres, lightest, points[row], 2 * _STARVED_SHARE * centres.weights.sum() / len(distances) + 1)
+                absorb(centres, lightest, points[row], 2 * _STARVED_SHARE * sum(centres.weights) / len(distances) + 1)
 
 
 class KMeans(ClusterLearner):

@@ -31,7 +31,7 @@ def gather_evidence(
     scratch: Floats,
 ) -> None:
     """`neighbours` are places in `rows`, and `inverses` turn gaps into standard deviations."""
-    mean = disagreements.sum() / len(disagreements)
+    mean = sum(disagreements) / len(disagreements)
     if mean == 0:
         return
     scratch.fill(0)

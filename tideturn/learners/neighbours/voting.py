@@ -105,7 +105,7 @@ def share_out(errors: Floats, shares: Floats) -> None:
         lowest = min(lowest, shares[memory])
     for memory in range(len(shares)):
         shares[memory] = exp_of_negative(_SHARPNESS * (lowest - shares[memory]) / (lowest + 1e-12))
-    total = shares.sum()
+    total = sum(shares)
     for memory in range(len(shares)):
         shares[memory] /= total
 

@@ -236,13 +236,13 @@ def _try_split(tree: Tree, leaves: Leaves, index: int) -> None:
             return
         node["feature"] = leaves.categorical_features[f]
         for code in range(len(counts)):
-            if counts[code].sum() > 0:
+            if sum(counts[code]) > 0:
                 node["first_child"] = add_node(tree, code, node["first_child"])
                 for c in range(counts.shape[1]):
                     tree.class_counts[node["first_child"], c] = counts[code, c]
     heaviest, most = first, 0.0
     for child in range(first, header["n_nodes"]):
-        inherited = tree.class_counts[child].sum()
+        inherited = sum(tree.class_counts[child])
         if inherited > most:
             heaviest, most = child, inherited
         for c in range(tree.class_counts.shape[1]):

@@ -58,7 +58,7 @@ def _weigh_branches(tree: Tree, window: Window, bins: Bins, index: int, f: int, 
         weights[branch] = 0.0
     for code in range(window.first_cells[f + 1] - window.first_cells[f] - 1):
         branch = code if threshold != threshold else int(bins.edges[f, code] > threshold)
-        rows = tree.counts[index, window.first_cells[f] + code].sum()
+        rows = sum(tree.counts[index, window.first_cells[f] + code])
         n_branches += rows > 0 and weights[branch] == 0
         weights[branch] += rows
     return n_branches
