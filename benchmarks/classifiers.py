@@ -2,26 +2,22 @@
 
 import functools
 
-from river import forest, linear_model, neighbors, preprocessing, tree
-
-from benchmarks import timing
+from benchmarks import river_peers, timing
 from benchmarks.streams import chosen_streams, stream_parser
 
 
-def _scaled(model):
-    return preprocessing.StandardScaler() | model
+def _river(name, most_rows=None):
+    return functools.partial(timing.row_by_row, functools.partial(river_peers.create, name), most_rows=most_rows)
 
 
 PEERS = {
     "MOA tree": functools.partial(timing.moa, "classifiers.trees.HoeffdingTree"),
     "MOA adaptive tree": functools.partial(timing.moa, "classifiers.trees.HoeffdingAdaptiveTree"),
     "MOA WCE": functools.partial(timing.moa, "classifiers.meta.AccuracyWeightedEnsemble"),
-    "River forest": functools.partial(timing.row_by_row, lambda: forest.ARFClassifier(seed=1)),
-    "River k-NN": functools.partial(timing.row_by_row, lambda: _scaled(neighbors.KNNClassifier()), most_rows=3000),
-    "River softmax": functools.partial(
-        timing.row_by_row, lambda: _scaled(linear_model.SoftmaxRegression()), most_rows=20_000
-    ),
-    "River tree": functools.partial(timing.row_by_row, tree.HoeffdingTreeClassifier),
+    "River forest": _river("forest"),
+    "River k-NN": _river("k-NN", most_rows=3000),
+    "River softmax": _river("softmax", most_rows=20_000),
+    "River tree": _river("tree"),
 }
 RIVALS = {
     "auto": ["River forest"],

@@ -66,7 +66,9 @@ def write_arff(path, frame, labels):
     """With no labels, there is no class attribute."""
     with path.open("w") as file:
         file.write("@relation stream\n")
-        file.writelines(f"@attribute a{position} numeric\n" for position in range(frame.shape[1]))
+        for position, (_, column) in enumerate(frame.items()):
+            kind = "numeric" if column.dtype.kind in "fiu" else f"{{{','.join(column.dropna().unique())}}}"
+            file.write(f"@attribute a{position} {kind}\n")
         if labels is not None:
             classes, codes = np.unique(labels, return_inverse=True)
             file.write(f"@attribute class {{{','.join(map(str, range(len(classes))))}}}\n")
@@ -75,12 +77,12 @@ def write_arff(path, frame, labels):
         frame.to_csv(file, header=False, index=False, na_rep="?")
 
 
-def moa(learner, frame, labels=None):
+def moa(learner, frame, labels=None, seconds=3 * BUDGET_SECONDS):
     with tempfile.TemporaryDirectory() as folder:
         arff = Path(folder, "stream.arff")
         write_arff(arff, frame, labels)
         harness = Path(__file__).with_name("Moa.java")
-        command = ["java", "-cp", moa_jar(), harness, arff, f"moa.{learner}", str(3 * BUDGET_SECONDS)]
+        command = ["java", "-cp", moa_jar(), harness, arff, f"moa.{learner}", str(seconds)]
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     accuracy, seconds = map(float, output.split()[-2:])
     return Result(accuracy, len(frame) / seconds)

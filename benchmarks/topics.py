@@ -3,10 +3,12 @@
 import contextlib
 import itertools
 import json
+import os
 import sys
 import tempfile
 import threading
 import time
+import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ from tideturn.cli.broker import HOST, free_port, local_broker
 from tideturn.cli.children import tethered
 
 _WARM_UP_ROWS = 1000
+_ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
 
 
 class Bench:
@@ -36,7 +39,7 @@ class Bench:
         self.producer.flush()
 
     @contextlib.contextmanager
-    def worker(self, kind, n_partitions=1):
+    def worker(self, kind, n_partitions=1, options=()):
         """A started worker that has answered a few rows, its input topic, and a reader of its output."""
         name = next(self.names)
         sink = f"{name}.predictions"
@@ -48,17 +51,10 @@ class Bench:
             config = self.folder / f"{name}.toml"
             keys = f'input = "{name}"\ntarget = "label"\nlearner = "{self.learner}"\n'
             config.write_text(f'broker = "{self.broker}"\n[pipelines.{name}]\n{keys}')
-            command = [sys.executable, "-m", "tideturn", "worker", config, "--data-dir", self.folder / name]
+            command = [sys.executable, "-m", "tideturn", "worker", config, "--data-dir", self.folder / name, *options]
         else:
-            command = [
-                PEERS / "bin/python",
-                Path(__file__).with_name("peer_workers.py"),
-                kind,
-                self.broker,
-                name,
-                sink,
-            ]
-        with contextlib.chdir(self.folder), tethered(command, self.folder / f"{name}.log") as child:
+            command = [PEERS / "bin/python", "-m", "benchmarks.peer_workers", kind, self.broker, name, sink]
+        with contextlib.chdir(self.folder), tethered(command, self.folder / f"{name}.log", _ENVIRONMENT) as child:
             self.send(name, _WARM_UP_ROWS * n_partitions, n_partitions)
             while sink not in admin.list_topics().topics:
                 time.sleep(0.2)
@@ -88,6 +84,20 @@ class Bench:
                 rates[kind] = max(rates.get(kind, 0), n_rows / self.drain_backlog(*worker, n_rows))
         for kind, rate in rates.items():
             print(f"{kind}: {rate:,.0f} rows per CPU second; tideturn is {rates['tideturn'] / rate:.1f}x")
+
+    def metrics(self, n_rows, n_rounds=12):
+        """Two workers take turns, so that both meet the same machine. One is scraped every 5 s of its work."""
+        port, spent, due = free_port(), [[], []], 0.0
+        with self.worker("tideturn") as plain, self.worker("tideturn", options=["--metrics-port", str(port)]) as read:
+            for _ in range(n_rounds):
+                for worker, times in zip((plain, read), spent, strict=True):
+                    times.append(self.drain_backlog(*worker, n_rows // 2))
+                while sum(spent[1]) > due:
+                    before, due = cpu_seconds(read[0]), due + 5
+                    urllib.request.urlopen(f"http://{HOST}:{port}/metrics").read()
+                    spent[1][-1] += cpu_seconds(read[0]) - before
+        costs = np.divide(*spent[::-1]) - 1
+        print(f"metrics add {costs.mean():.1%} to a row's time, give or take {costs.std() / n_rounds**0.5:.1%}")
 
     def partitions(self, n_rows):
         for n_partitions in (1, 64):
@@ -142,7 +152,7 @@ def read(reader, n_messages):
 
 
 def cpu_seconds(process):
-    return sum(process.cpu_times()[:2])
+    return time.clock_gettime(~process.pid << 3 | 2)  # Linux's clock for a process, which is finer than its ticks.
 
 
 def peak_megabytes(process):

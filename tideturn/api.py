@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tideturn.compatibility import Compatible
 from tideturn.errors import BadRecordError, TideturnError
 from tideturn.learners.clustering.base import NOISE
-from tideturn.pipeline.batch import Batch
+from tideturn.pipeline.batch import Batch, Coded
 from tideturn.pipeline.cells import NestedValue
 from tideturn.pipeline.classification import ClassAnswers
 from tideturn.pipeline.clustering.task import Clustering
@@ -121,7 +121,7 @@ class Model(Compatible):
         labels = None if y is None else _as_array(y, 1, "y")
         if labels is not None and len(labels) != len(X):
             raise TideturnError(f"X has {len(X)} rows, but y has {len(labels)}")
-        columns = {str(name): _as_array(X[name], 1, f"column {name!r}") for name in X.columns} if is_frame else {}
+        columns = {str(name): _column(X[name], name) for name in X.columns} if is_frame else {}
         for first in range(0, len(X), _ROWS_PER_BATCH):
             n_rows = min(_ROWS_PER_BATCH, len(X) - first)
             rows = slice(first, first + n_rows)
@@ -130,11 +130,26 @@ class Model(Compatible):
                 if is_records:
                     yield self._records.read(list(X[rows]), [None] * n_rows if part is None else part.tolist())
                 elif is_frame:
-                    yield self._columns.read_columns(n_rows, {name: a[rows] for name, a in columns.items()}, part)
+                    yield self._columns.read_columns(
+                        n_rows, {name: _part(a, rows) for name, a in columns.items()}, part
+                    )
                 else:
                     yield self._columns.read_matrix(X[rows], part)
             except NestedValue:
                 raise TideturnError("a cell holds an object or array; pass such rows as a list of dicts") from None
+
+
+def _column(values: Any, name: Any) -> Any:
+    """pandas' own text and categories stay as they are: making a Python object of each would take most of the time."""
+    is_coded = getattr(getattr(values, "dtype", None), "name", "") in ("str", "string", "category")
+    return values.array if is_coded else _as_array(values, 1, f"column {name!r}")
+
+
+def _part(column: Any, rows: slice) -> Any:
+    if isinstance(column, np.ndarray):
+        return column[rows]
+    codes, values = column[rows].factorize()
+    return Coded(values.tolist(), codes)
 
 
 def _as_array(values: Any, n_dimensions: int, name: str) -> NDArray[Any]:

@@ -8,11 +8,13 @@ from itertools import chain, cycle, repeat
 from typing import Any
 
 from tideturn.agents.cluster import describe_topics, ensure_topics, fill_batch, open_admin, open_producer
+from tideturn.errors import TideturnError
 from tideturn.security import Broker
 
 _BATCH_BYTES = 256 * 1024
 _ROWS_PER_SEND = 1000
 _SENDS_PER_SECOND = 100
+_DELIVERY_SECONDS = 120  # An idempotent producer would retry for ever.
 
 
 async def ensure_input_topic(broker: Broker, topic: str, n_partitions: int) -> int:
@@ -43,8 +45,10 @@ async def feed(chunks: Iterable[list[bytes]], broker: Broker, topic: str, n_part
                     sent += len(run)
                     while deliveries and deliveries[0].done():
                         await deliveries.popleft()
-        finally:
-            await asyncio.gather(*deliveries)
+        except TideturnError:  # The rows before a fault in the file are still sent.
+            await asyncio.wait_for(asyncio.gather(*deliveries), _DELIVERY_SECONDS)
+            raise
+        await asyncio.wait_for(asyncio.gather(*deliveries), _DELIVERY_SECONDS)
     return sent
 
 

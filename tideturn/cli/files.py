@@ -19,7 +19,7 @@ from rich.progress import Progress
 from tideturn.cli.console import err
 from tideturn.errors import BadRecordError, TideturnError, unknown_name
 from tideturn.pipeline.batch import Batch
-from tideturn.pipeline.columns import ColumnReader, is_flat
+from tideturn.pipeline.columns import ColumnReader, as_numbers, is_flat
 from tideturn.pipeline.decoding import MAX_RECORD_BYTES, MessageReader
 from tideturn.pipeline.records import RecordReader
 from tideturn.pipeline.spec import Spec
@@ -218,7 +218,7 @@ def _python_values(part: Any) -> list[Any]:
 
 def _numbers_if_all(column: Any) -> Any:
     with suppress(pa.ArrowInvalid):
-        return column.cast(pa.float64())
+        return as_numbers(column)
     return column
 
 

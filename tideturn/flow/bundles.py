@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from tideturn.flow.arrow_sizes import expanded_bytes
+from tideturn.pipeline.batch import Coded
 from tideturn.pipeline.columns import is_flat
 from tideturn.pipeline.messages import encode_lines
-from tideturn.pipeline.task import Coded
 
 MAX_BUNDLE_BYTES = 16 << 20
 MAX_BUNDLE_ROWS = 10_000

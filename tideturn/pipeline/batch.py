@@ -20,6 +20,17 @@ def name_keys(names: Iterable[str]) -> Ints:
 
 
 @dataclass(slots=True)
+class Coded:
+    """A column of few different values."""
+
+    values: list[Any]
+    codes: Ints  # -1 for none.
+
+    def __getitem__(self, row: int) -> Any:
+        return None if self.codes[row] < 0 else self.values[self.codes[row]]
+
+
+@dataclass(slots=True)
 class Batch:
     cells: Floats  # Every row's feature cells, end to end.
     columns: Ints  # Each cell's name key; or one row's, if `starts` is SAME_COLUMNS.

@@ -12,13 +12,14 @@ import numpy as np
 
 from tideturn.learners.base import Arrays, ClassLearner, Floats, Ints, Shape
 from tideturn.learners.compiling import row_kernel
+from tideturn.pipeline.batch import Coded
 from tideturn.pipeline.cells import CellMakers
 from tideturn.pipeline.decoding import struct_with_keys
 from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.scores import NO_PREDICTION, ClassScores
 from tideturn.pipeline.spec import Spec
 from tideturn.pipeline.supervised import Supervised
-from tideturn.pipeline.task import Answers, Coded, Totals
+from tideturn.pipeline.task import Answers, Totals
 
 _FEW_CLASSES = 50
 _ROWS_TO_JUDGE_A_CLASS = 20

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ from numpy.typing import NDArray
 
 from tideturn.errors import BadRecordError
 from tideturn.learners.base import Floats
-from tideturn.pipeline.batch import SAME_COLUMNS, Batch, name_keys
+from tideturn.pipeline.batch import SAME_COLUMNS, Batch, Coded, name_keys
 from tideturn.pipeline.cells import CellMakers
 from tideturn.pipeline.derived import derive
 from tideturn.pipeline.spec import Spec
+
+_FEW_VALUES = 64
 
 
 class ColumnReader:
@@ -71,6 +74,8 @@ class ColumnReader:
     def _cells(self, column: Any) -> Floats:
         if isinstance(column, list):
             return self._makers.cells(column)
+        if isinstance(column, Coded):
+            return self._makers.cells([*column.values, None]).take(column.codes)
         if not isinstance(column, np.ndarray):
             column = self._arrow_cells(column)
         if column.dtype.kind in "fiu":
@@ -84,9 +89,28 @@ class ColumnReader:
             numbers: NDArray[Any] = column.to_numpy(zero_copy_only=False)
             return numbers
         coded = column.dictionary_encode()
-        cells = self._makers.cells([*coded.dictionary.to_pylist(), None])
+        cells = np.append(self._distinct_cells(coded.dictionary), math.nan)
         codes = coded.indices.cast("int64").fill_null(-1) if coded.null_count else coded.indices
         return np.asarray(cells.take(codes.to_numpy()))
+
+    def _distinct_cells(self, values: Any) -> Floats:
+        """Many different values are most often numbers with a few markers among them, which Arrow can parse."""
+        if len(values) > _FEW_VALUES and values.type == "string":
+            import pyarrow as pa
+            import pyarrow.compute as pc
+
+            marked = pc.is_in(values, pa.array(self._spec.missing_values, pa.string()))
+            with suppress(pa.ArrowInvalid):
+                cells: Floats = as_numbers(pc.if_else(marked, None, values)).to_numpy(zero_copy_only=False).copy()
+                cells[marked.to_numpy(zero_copy_only=False)] = self._makers.cells(values.filter(marked).to_pylist())
+                return cells
+        return self._makers.cells(values.to_pylist())
+
+
+def as_numbers(text: Any) -> Any:
+    """ArrowInvalid if a value is no number. Arrow takes long to fail on many, so a few are tried first."""
+    text[:_FEW_VALUES].cast("float64")
+    return text.cast("float64")
 
 
 @functools.lru_cache(maxsize=64)

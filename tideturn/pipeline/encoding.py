@@ -17,6 +17,7 @@ from tideturn.pipeline.dictionaries import (
 )
 
 MAX_MAGNITUDE = 1e100  # Squares, and sums of them, stay finite.
+_NAN_BITS = int(np.float64(np.nan).view(np.int64))
 
 # Rows of the field table, which is sorted by name key. A numeric field's dictionary is ABSENT.
 NAME_KEY, FEATURE, DICTIONARY = range(3)
@@ -102,11 +103,12 @@ def encode_rows(
             row[f] = np.nan
         verdicts = 0
         for j in range(width):
-            verdict, feature = 0, notes[NUMERIC_FEATURE, j]
-            if feature >= 0 and abs(row_cells[j]) <= MAX_MAGNITUDE:
-                row[np.uint64(feature)] = row_cells[j]
+            verdict, feature, cell = 0, notes[NUMERIC_FEATURE, j], row_cells[j]
+            # One test for a number and for a gap alike, since no CPU can predict where the gaps are.
+            if (feature >= 0) & ((abs(cell) <= MAX_MAGNITUDE) | (np.float64(cell).view(np.int64) == _NAN_BITS)):
+                row[np.uint64(feature)] = cell
             else:
-                verdict = _encode_cell(row_cells[j], j, fields, dictionaries, missing_numbers, notes, row)
+                verdict = _encode_cell(cell, j, fields, dictionaries, missing_numbers, notes, row)
             notes[VERDICT, j] = verdict
             verdicts |= verdict
         labels[i], targets[i], target = UNLABELLED, np.nan, label_cells[first + i]

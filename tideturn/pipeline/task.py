@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tideturn.errors import unknown_name
-from tideturn.learners.base import Arrays, Ints, Learner, Shape
+from tideturn.learners.base import Arrays, Learner, Shape
 from tideturn.learners.registry import create_learner
 from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec
@@ -19,13 +19,6 @@ class Totals(NamedTuple):
     scored: int = 0
     # For "model", then each baseline: right answers, or for regression absolute errors.
     sums: dict[str, float] = {}  # noqa: RUF012
-
-
-class Coded(NamedTuple):
-    """A column of few different values."""
-
-    values: list[Any]
-    codes: Ints  # Negative for none.
 
 
 class Answers(ABC):

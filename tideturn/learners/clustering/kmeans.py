@@ -22,7 +22,8 @@ from tideturn.learners.clustering.summaries import (
 )
 from tideturn.learners.compiling import entry_kernel
 
-_RESTARTS = 10
+_RESTARTS, _ROWS_PER_RESTART = 10, 30
+_CELLS_TO_CHOOSE_K, _ROWS_TO_CHOOSE_K = 5000, 250
 _FADE_PERIOD = 64
 _STARVED_SHARE = 0.01  # Of an even share of the weight.
 
@@ -47,6 +48,12 @@ def _learn(centres: Summaries, clock: Floats, points: Floats, factor: float, dis
                 absorb(centres, lightest, points[row], 2 * _STARVED_SHARE * sum(centres.weights) / len(distances) + 1)
 
 
+def _thinned(sample: Floats) -> Floats:
+    """Choosing k costs the square of the rows, times the dimensions."""
+    n_rows = max(_ROWS_TO_CHOOSE_K, _CELLS_TO_CHOOSE_K // max(sample.shape[1], 1))
+    return sample[np.sort(np.random.default_rng(0).permutation(len(sample))[:n_rows])]
+
+
 class KMeans(ClusterLearner):
     """Online k-means. The fastest; for a known number of round clusters."""
 
@@ -64,8 +71,9 @@ class KMeans(ClusterLearner):
 
     def start(self, sample: Floats) -> None:
         points = of_points(sample)
-        k = self.settings.k or int(group_summaries(points, "kmeans", 0).max()) + 1
-        groups = kmeans(sample, points.weights, k, restarts=_RESTARTS) if sample.size else np.zeros(len(sample))
+        k = self.settings.k or int(group_summaries(of_points(_thinned(sample)), "kmeans", 0).max()) + 1
+        restarts = min(_RESTARTS, 1 + len(sample) // _ROWS_PER_RESTART)
+        groups = kmeans(sample, points.weights, k, restarts=restarts) if sample.size else np.zeros(len(sample))
         self._adopt(pooled(points, groups, k))
 
     def learn(self, points: Floats) -> None:

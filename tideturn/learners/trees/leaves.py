@@ -168,14 +168,14 @@ def _weigh_category(counts: Floats, totals: Floats, out: Floats) -> None:
 def _add_numeric(stats: Floats, row: Floats, weight: float) -> None:
     for f in range(stats.shape[1]):
         value, added, before = row[VALUE, f], weight * row[PRESENT, f], stats[WEIGHT, f]
-        if added > 0:
-            gap = value - stats[MEAN, f]
-            share = added / (before + added)
-            stats[WEIGHT, f] = before + added
-            stats[MEAN, f] += gap * share
-            stats[SQUARES, f] += gap * gap * share * before
-            stats[LOW, f] = value if before == 0 or value < stats[LOW, f] else stats[LOW, f]
-            stats[HIGH, f] = value if before == 0 or value > stats[HIGH, f] else stats[HIGH, f]
+        # No branch on a missing value: a forest hides features at random, so it could never be predicted.
+        gap, share = value - stats[MEAN, f], added / max(before + added, 1e-300)
+        stats[WEIGHT, f] = before + added
+        stats[MEAN, f] += gap * share
+        stats[SQUARES, f] += gap * gap * share * before
+        low, high, is_present = stats[LOW, f], stats[HIGH, f], added > 0
+        stats[LOW, f] = value if is_present & ((before == 0) | (value < low)) else low
+        stats[HIGH, f] = value if is_present & ((before == 0) | (value > high)) else high
 
 
 @inline_kernel

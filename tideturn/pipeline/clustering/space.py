@@ -1,6 +1,5 @@
 """Feature rows as points in a space where distance means something, and back again."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -57,16 +56,20 @@ class Space:
         self.axes = np.concatenate([self.axes, np.array(added, np.int64).reshape(-1, 2)])
         self._scales = resized(self._scales, len(self.axes))
 
-    def fit(self, rows: Floats, may_be_id: Callable[[int], bool], *, anew: bool) -> None:
+    def fit(self, rows: Floats, may_be_ids: Any, *, anew: bool) -> None:
         """Scale the fields that have not varied before or, if `anew`, all of them. One that counts up stays at 0."""
-        for d in np.flatnonzero((self.axes[:, CODE] == _NUMERIC) & (anew | (self._scales[:, GAIN] == 0))):
-            values = rows[:, self.axes[d, FEATURE]]
-            if len(values := values[~np.isnan(values)]):
-                is_id = may_be_id(self.axes[d, FEATURE]) and counts_up(values)
-                self._scales[d] = (values[-1], 0, 0, 0) if is_id else self._scale_of(values)
+        chosen = np.flatnonzero((self.axes[:, CODE] == _NUMERIC) & (anew | (self._scales[:, GAIN] == 0)))
+        if not len(chosen):
+            return
+        values = rows.T[self.axes[chosen, FEATURE]]
+        seen = (values == values).any(axis=1)
+        chosen, values = chosen[seen], values[seen]
+        scales = self._scales_of(values)
+        scales[may_be_ids[self.axes[chosen, FEATURE]] & counts_up(values), KNEE:] = 0
+        self._scales[chosen] = scales
 
-    def unused_features(self) -> list[int]:
-        return list(self.axes[(self.axes[:, CODE] == _NUMERIC) & (self._scales[:, GAIN] == 0), FEATURE])
+    def unused_features(self) -> Ints:
+        return self.axes[(self.axes[:, CODE] == _NUMERIC) & (self._scales[:, GAIN] == 0), FEATURE]
 
     def embed(self, rows: Floats) -> Floats:
         points = np.empty((len(rows), len(self.axes)))
@@ -83,8 +86,11 @@ class Space:
             values = np.where(gain > 0, means / gain, 0) + shift
             values = centre + np.where(knee > 0, np.sinh(values) * knee, values)
         results: list[tuple[dict[str, Any], dict[str, Any]]] = [({}, {}) for _ in range(means.shape[1])]
+        by_feature: dict[int, list[int]] = {}
+        for dimension, feature in enumerate(self.axes[:, FEATURE].tolist()):
+            by_feature.setdefault(feature, []).append(dimension)
         for feature, name in enumerate(names.features):
-            dimensions = np.flatnonzero(self.axes[:, FEATURE] == feature)
+            dimensions = by_feature[feature]
             if self.axes[dimensions[0], CODE] == _NUMERIC:
                 for (place, _), value in zip(results, values[dimensions[0]].tolist(), strict=True):
                     place[name] = value
@@ -102,28 +108,40 @@ class Space:
     def restore(self, arrays: Arrays) -> None:
         self.axes, self._scales = arrays["axes"], arrays["scales"]
 
-    def _scale_of(self, values: Floats) -> tuple[float, float, float, float]:
-        low, tenth, lower, median, upper, ninetieth, high = np.quantile(values, [0, 0.1, 0.25, 0.5, 0.75, 0.9, 1])
+    @np.errstate(all="ignore")
+    def _scales_of(self, values: Floats) -> Floats:
+        """[field, CENTRE to GAIN], from [field, row]. Each field has a value."""
+        low, tenth, lower, median, upper, ninetieth, high = _quantiles(values, [0, 0.1, 0.25, 0.5, 0.75, 0.9, 1])
+        knee, has_varied = np.zeros(len(values)), high - low >= 1e-100
         if self._scaling == "none":
-            return float(values.mean()), 0.0, 0.0, 1.0
-        if high - low < 1e-100:
-            return median, 0.0, 0.0, 0.0
-        values = values - median
-        if self._scaling == "range":
-            return median, 0.0, float(values.mean()), 1 / (high - low)
-        # In a normal sample, these three are each about the standard deviation.
-        middle = (upper - lower) / 1.35 or (ninetieth - tenth) / 2.56 or float(np.abs(values).mean()) * 1.25
-        knee = middle if self._scaling == "auto" and values.std() > _HEAVY_TAIL * middle > 1e-100 else 0.0
-        values = np.arcsinh(values / knee) if knee else values
-        return median, knee, float(values.mean()), 1 / float(values.std())
+            return np.column_stack([np.nanmean(values, axis=1), knee, knee, knee + 1])
+        values, spread = values - median[:, None], high - low
+        if self._scaling == "auto":
+            # In a normal sample, these three are each about the standard deviation.
+            middles = (upper - lower) / 1.35, (ninetieth - tenth) / 2.56, np.nanmean(np.abs(values), axis=1) * 1.25
+            middle = np.select([each > 0 for each in middles], middles)
+            heavy = (np.nanstd(values, axis=1) > _HEAVY_TAIL * middle) & (_HEAVY_TAIL * middle > 1e-100) & has_varied
+            knee[heavy] = middle[heavy]
+            values[heavy] = np.arcsinh(values[heavy] / knee[heavy, None])
+        spread = spread if self._scaling == "range" else np.nanstd(values, axis=1)
+        shift, gain = np.where(has_varied, [np.nanmean(values, axis=1), 1 / spread], 0.0)
+        return np.column_stack([median, knee, shift, gain])
 
 
-def counts_up(values: Floats) -> bool:
-    """As a row number or an epoch time does. A few falls are allowed, since the values may come from a ring."""
-    steps = np.diff(values)
-    if len(steps) < _ROWS_TO_SEE_A_COUNT or (values % 1).any():
-        return False
-    return bool((steps < 0).mean() < 0.05 and (steps > 0).mean() > 0.5)
+def _quantiles(values: Floats, shares: list[float]) -> Floats:
+    """[share, field]. `np.nanquantile` would go through the fields one by one."""
+    ordered, fields = np.sort(values, axis=1), np.arange(len(values))
+    places = np.outer(shares, (values == values).sum(axis=1) - 1)
+    under, over = ordered[fields, np.floor(places).astype(int)], ordered[fields, np.ceil(places).astype(int)]
+    return np.asarray(under + (over - under) * (places % 1))
+
+
+def counts_up(values: Floats) -> Any:
+    """Per field, as a row number or an epoch time does. A few falls are allowed, since the rows may be a ring."""
+    steps = np.diff(values, axis=1)
+    rises, falls = (steps > 0).sum(axis=1), (steps < 0).sum(axis=1)
+    is_whole = ~(np.floor(values) < values).any(axis=1)
+    return is_whole & (rises >= max(_ROWS_TO_SEE_A_COUNT, steps.shape[1] / 2)) & (falls < 0.05 * rises)
 
 
 def _dimension_words(categories: Any, recent_codes: Floats) -> list[Any]:

@@ -100,6 +100,8 @@ class Clustering(Task):
         self._catch_up()
         self.shape = shape
         self.space.reshape(shape)
+        features, declared = self.schema.features, self.spec.declared_fields
+        self._may_be_ids = np.array([len(features) > 1 and name not in declared for name in features], bool)
         added = len(shape.n_values) - self._recent.shape[1]
         self._recent = np.pad(self._recent, ((0, 0), (0, added)), constant_values=np.nan)
         self._view = widened(self._view, len(self.space.axes))
@@ -144,11 +146,10 @@ class Clustering(Task):
         return task.learner.describe(Names(task.space.dimension_names(self.schema.names), [], []))
 
     def warnings(self) -> list[str]:
-        features = self._latest(len(self._recent))[0]
+        unused = self.space.unused_features()
         return [
             f"{quoted(self.schema.features[f])} only counts up, so it is left out; list it under `ignore` or `numeric`"
-            for f in self.space.unused_features()
-            if counts_up(features[:, f])
+            for f in unused[counts_up(self._latest(len(self._recent))[0].T[unused])]
         ]
 
     def shares(self) -> dict[int, float]:
@@ -200,9 +201,6 @@ class Clustering(Task):
         self._recent_labels[: len(arrays["recent"])] = arrays["recent_labels"]
         self._n_given = int(self._counters[_ROWS])
 
-    def _may_be_id(self, feature: int) -> bool:
-        return len(self.schema.features) > 1 and self.schema.features[feature] not in self.spec.declared_fields
-
     def _catch_up(self) -> None:
         first, self._n_given = self._n_given, int(self._counters[_ROWS])
         if self._settings.warm_up <= first < self._n_given:
@@ -219,7 +217,7 @@ class Clustering(Task):
         if seen <= settings.warm_up:
             self._start()
         else:
-            self.space.fit(self._recent, self._may_be_id, anew=False)
+            self.space.fit(self._recent, self._may_be_ids, anew=False)
             if not strange and seen + period - counters[_REFRESHED_AT] <= settings.refresh:
                 return []
         self._view, clusters, events = self._find_clusters(self.learner.summaries())
@@ -228,7 +226,7 @@ class Clustering(Task):
 
     def _start(self) -> None:
         sample, shape = self._recent[: self._counters[_ROWS]], self.learner.shape
-        self.space.fit(sample, self._may_be_id, anew=True)
+        self.space.fit(sample, self._may_be_ids, anew=True)
         self.learner = type(self.learner)(self._settings)
         self.learner.reshape(shape)
         self.learner.start(self.space.embed(sample))

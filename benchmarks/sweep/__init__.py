@@ -1,0 +1,1 @@
+"""Every learner through every interface, on several shapes of data, beside its fastest peer."""
