@@ -15,7 +15,7 @@ from tideturn.cli.broker import HOST, free_port, local_broker
 from tideturn.config import load_config
 from tideturn.learners.registry import LEARNERS
 
-FOLDER = Path(__file__).with_name("snapshots")
+FOLDER = Path(__file__).with_name("topics-format-1")
 N_ROWS = 150
 PIPELINES = {
     f"{task}-{learner}": {"task": task, "learner": learner} for task, names in LEARNERS.items() for learner in names

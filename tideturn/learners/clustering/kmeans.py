@@ -22,7 +22,7 @@ from tideturn.learners.clustering.summaries import (
 )
 from tideturn.learners.compiling import entry_kernel
 
-_RESTARTS, _ROWS_PER_RESTART = 10, 30
+_RESTARTS = 10
 _CELLS_TO_CHOOSE_K, _ROWS_TO_CHOOSE_K = 5000, 250
 _FADE_PERIOD = 64
 _STARVED_SHARE = 0.01  # Of an even share of the weight.
@@ -72,8 +72,7 @@ class KMeans(ClusterLearner):
     def start(self, sample: Floats) -> None:
         points = of_points(sample)
         k = self.settings.k or int(group_summaries(of_points(_thinned(sample)), "kmeans", 0).max()) + 1
-        restarts = min(_RESTARTS, 1 + len(sample) // _ROWS_PER_RESTART)
-        groups = kmeans(sample, points.weights, k, restarts=restarts) if sample.size else np.zeros(len(sample))
+        groups = kmeans(sample, points.weights, k, restarts=_RESTARTS) if sample.size and k > 1 else np.zeros(len(sample))
         self._adopt(pooled(points, groups, k))
 
     def learn(self, points: Floats) -> None:

@@ -69,7 +69,7 @@ class Space:
         self._scales[chosen] = scales
 
     def unused_features(self) -> Ints:
-        return self.axes[(self.axes[:, CODE] == _NUMERIC) & (self._scales[:, GAIN] == 0), FEATURE]
+        return np.compress((self.axes[:, CODE] == _NUMERIC) & (self._scales[:, GAIN] == 0), self.axes[:, FEATURE])
 
     def embed(self, rows: Floats) -> Floats:
         points = np.empty((len(rows), len(self.axes)))
