@@ -107,6 +107,8 @@ class LiveView:
             values = [_score(start, end, "model") or 0.0 for start, end in spans]
             title, show = ("accuracy", "{:.0%}") if self._task == "classification" else ("error", "{:.3g}")
         low, high = (0.0, max(values) or 1.0)
+        if self._task == "clustering":
+            high = _CHART_HEIGHT * math.ceil(high / _CHART_HEIGHT)
         if self._task == "classification":
             low, high = max(0.0, 1 - 0.3 * (1 + math.floor((1 - min(values)) / 0.3))), 1.0
         heights = [max(1, round((value - low) / (high - low) * 8 * _CHART_HEIGHT)) for value in values]

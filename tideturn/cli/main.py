@@ -143,7 +143,7 @@ def feed(
     sent = run_with_kafka(
         feed(RowFile(file, encoding, decimal).messages(), load_broker(config, broker), topic, partitions, rate)
     )
-    print(f"Sent {sent:,} rows to {topic}.")
+    print(f"Sent {sent:,} row{'s' * (sent != 1)} to {topic}.")
 
 
 @app.command("cluster", help="Replay a file through a clustering pipeline. A target only scores.")
