@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -53,3 +55,26 @@ def test_changes_hold_the_events_of_the_latest_call():
     rows = np.random.default_rng(0).normal(size=(4000, 1))
     model = Classifier().partial_fit(rows, (rows[:, 0] > 0) ^ (np.arange(4000) >= 3000))
     assert [3000 < change["row"] < 3100 for change in model.changes] == [True]
+
+
+def test_a_subclass_of_dict_is_read_through_its_own_methods():
+    class Tenfold(dict):
+        def items(self):
+            return [(key, 10 * value) for key, value in super().items()]
+
+    model = tideturn.Regressor("linear")
+    for number in range(30):
+        model.learn_one({"x": float(number)}, 2.0 * number)
+        model.predict_one({"x": 0.5})
+    assert model.predict_one(Tenfold(x=0.5)) == model.predict([Tenfold(x=0.5)])[0] == pytest.approx(10, abs=0.1)
+
+
+def test_a_copy_keeps_only_the_parameters_that_were_given():
+    model = copy.deepcopy(Classifier("vfdt", tau=0.5, max_classes=9))
+    assert model.get_params() == {"learner": "vfdt", "tau": 0.5, "max_classes": 9}
+    assert repr(copy.deepcopy(Classifier("vfdt")).set_params(learner="linear")) == "Classifier('linear')"
+
+
+def test_a_shape_that_a_learner_cannot_hold_is_refused():
+    with pytest.raises(tideturn.ConfigError, match="lower max_features"):
+        Classifier("rules", max_features=40_000, numeric=[f"f{number}" for number in range(33_000)])

@@ -53,6 +53,11 @@ class Model(Compatible):
         """The change events that the latest call to learn gave rise to."""
         return self._rows.changes
 
+    @changes.setter
+    def changes(self, events: list[dict[str, Any]]) -> None:
+        self._rows.forget()  # A tape leaves them as they are.
+        self._rows.changes = events
+
     def learn_one(self, x: Mapping[Any, Any], y: Any = None) -> None:
         if stop := self._rows.learn(x, y):
             self._rows.go_on(x, y, True, stop)
@@ -95,9 +100,12 @@ class Model(Compatible):
 
     def _adopt_stored(self, pipeline: Pipeline) -> None:
         self._adopt(pipeline)
-        spec = msgspec.to_builtins(self._pipeline.spec)
-        settings, defaults = spec.pop("settings"), msgspec.to_builtins(Spec(task=self._task))
-        self._parameters = settings | {key: value for key, value in spec.items() if value != defaults[key]}
+        spec, learner = pipeline.spec, pipeline.task.learner
+        given, usual = (
+            msgspec.to_builtins(msgspec.structs.replace(each, settings={})) | msgspec.to_builtins(settings)
+            for each, settings in ((spec, learner.settings), (Spec(task=spec.task), learner.settings_type()))
+        )
+        self._parameters = {"learner": spec.learner} | {k: v for k, v in given.items() if v != usual.get(k)}
 
     def _run_many(self, X: Any, y: Any, learning: bool) -> Iterator[Any]:
         self._rows.forget()

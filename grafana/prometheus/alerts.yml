@@ -96,8 +96,17 @@ groups:
       - alert: TideturnPipelineDown
         expr: |
           min by (pipeline) (tideturn_healthy) == 0
+          or max by (pipeline) (min_over_time(tideturn_recovering[10m])) == 1
           or max by (pipeline) (last_over_time(tideturn_rows_total[1h])) unless max by (pipeline) (tideturn_rows_total)
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.pipeline }} has stopped, is stuck, or has no worker"
+
+      # The alert above forgets a pipeline an hour after its last series. This one does not.
+      - alert: TideturnNoWorkers
+        expr: absent(tideturn_healthy)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No tideturn worker is being scraped"

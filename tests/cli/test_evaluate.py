@@ -2,6 +2,7 @@ import gzip
 import json
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -167,6 +168,7 @@ def test_a_config_is_backtested_and_the_report_agrees_with_the_files(tmp_path, r
         (b"x,label\n1,a\n", ["--learner", "vfdt", "--set", "tau=lots"], "tau"),
         (b"x,label\n1,a\n", ["--load", "in"], "as a tideturn model"),
         (b"x,label\n1,a\n", ["--predictions", "in"], "different files"),
+        (b"x,label\n1,a\n", ["--load", "m", "--report", "m"], "only --save"),
         (None, [], "No such file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -186,6 +188,15 @@ def test_a_row_of_units_is_pointed_out(tmp_path, clean):
         "'x1' is read as categories because it began with 'kg'"
         in command("evaluate", tmp_path / "in.csv", "--target", "label").err
     )
+
+
+def test_a_quoted_arff_value_may_hold_commas_and_quotes(tmp_path):
+    rows = "1, 'r, s',\t'it\\'s'\n" * 90_000 + "2,'a, b', c"
+    (tmp_path / "in").write_text(
+        "@relation r\n@attribute x real\n@attribute 'a b' string\n@attribute y string\n@data\n" + rows
+    )
+    found = Counter(message for part in RowFile(tmp_path / "in").messages() for message in part)
+    assert found == {b'{"x":1,"a b":"r, s","y":"it\'s"}': 90_000, b'{"x":2,"a b":"a, b","y":"c"}': 1}
 
 
 def test_a_json_array_is_read_too(tmp_path, records):

@@ -6,7 +6,8 @@ import pytest
 from tideturn import Clusterer
 from tideturn.errors import ConfigError
 from tideturn.learners.base import Shape
-from tideturn.learners.clustering.denstream import NOW, DenStream, DenStreamSettings, outlier_limit
+from tideturn.learners.clustering.dense_pools import NOW, outlier_limit
+from tideturn.learners.clustering.denstream import DenStream, DenStreamSettings
 
 
 def started(sample, **settings):

@@ -148,3 +148,19 @@ def test_the_branchless_exp_and_log_match_the_librarys(x, y):
     assert exp_of_negative(x) == pytest.approx(math.exp(x), rel=1e-9, abs=0)
     assert log_of_positive(y) == pytest.approx(math.log(y), abs=1e-9)
     assert exp_of_negative(-math.inf) == 0
+
+
+def test_a_full_tree_that_must_shrink_gives_up_a_late_category_and_not_its_root():
+    rng, learner = np.random.default_rng(0), shaped_learner("vfdt", [6, 0, 0], 2, max_megabytes=0.04)
+
+    def accuracy(n_rows, codes=(1, 2, 3, 4)):
+        rows = np.column_stack([rng.choice(codes, n_rows), rng.random((n_rows, 2))])
+        labels = (rows[:, 0] % 2 == 1) ^ (rows[:, 1] > 0.8) ^ (rows[:, 2] > 0.9) ^ (rng.random(n_rows) < 0.05)
+        return (run_learner(learner, rows, labels).argmax(axis=1) == labels).mean()
+
+    while learner.tree.header["n_nodes"][0] < learner.tree.header["max_nodes"][0] - 6:
+        accuracy(500)
+    accuracy(1, [5])
+    before = accuracy(20_000)
+    learner.reshape(Shape((6, 0, 0), 3))
+    assert accuracy(20_000) > before - 0.03

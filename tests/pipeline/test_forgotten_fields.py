@@ -34,6 +34,14 @@ def test_clusters_leave_out_a_field_that_counts_up(learner, kind):
     model = Clusterer(learner)
     found = described(model, "blobs", extra=FORGOTTEN[kind])
     assert found["adjusted_rand"] > 0.99 and found["changes"] == 0
-    assert "'extra' only counts up" in model._pipeline.warnings()[0]
+    assert "'extra' only counts up" in found["warnings"][0]
     wanted = Clusterer(learner, numeric=["extra"])
     assert len({c["center"]["extra"] for c in described(wanted, "blobs", extra=FORGOTTEN[kind])["clusters"]}) > 1
+
+
+def test_a_field_that_is_only_sorted_stays_and_so_do_counts_with_nothing_else():
+    rng = np.random.default_rng(0)
+    prices = np.sort(rng.normal(50_000 * rng.integers(3, size=300), 300).round())
+    found = Clusterer("kmeans", k=2).fit(np.c_[prices, np.zeros(300)]).describe()
+    assert len(found["clusters"]) == 2 and not found["warnings"]
+    assert len(Clusterer("kmeans", k=3).fit(np.c_[COUNT, 2 * COUNT][:300]).clusters()) == 3

@@ -96,6 +96,8 @@ CASES = [
     ),
     ("PipelineDown", {}, {"healthy": ("1x150 0x29", level(1)), "rows_total": (rising(1), rising(1))}),
     ("PipelineDown", {}, {"rows_total": ("1x150 stale", rising(1))}),
+    ("PipelineDown", {}, {"recovering": ("0x150 1x29", "0x177 1x2")}),
+    ("NoWorkers", {"pipeline": None}, {"healthy": ("1x20 stale", "1x30 stale")}),
 ]
 
 
@@ -106,7 +108,8 @@ def test_the_config_is_valid_and_every_alert_has_a_case():
 
 @pytest.mark.parametrize(("name", "labels", "series"), CASES, ids=[case[0] for case in CASES])
 def test_an_alert_fires_for_the_bad_pipeline_alone(tmp_path, name, labels, series):
-    rule, inputs, labels = RULES[f"Tideturn{name}"], [], labels | {"pipeline": "bad"}
+    rule, inputs, labels = RULES[f"Tideturn{name}"], [], {"pipeline": "bad"} | labels
+    labels = {label: value for label, value in labels.items() if value}
     for words, both in series.items():
         metric, *own = words.split()
         for pipeline, values in zip(("bad", "good"), both, strict=True):

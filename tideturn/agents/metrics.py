@@ -18,6 +18,7 @@ _SUPERVISED_KINDS = ("shift", "drift", "sampling")
 
 # Each also has the labels `pipeline` and `partition`, and its name begins with "tideturn_".
 METRICS: dict[str, tuple[Any, tuple[str, ...], str]] = {
+    "recovering": (_Gauge, ("stage",), "1 until the partition has recovered; it then has no other metric"),
     "rows": (_Counter, (), "Rows that reached the model, rejected ones included"),
     "rejected_rows": (_Counter, ("stage", "reason"), "Records set aside"),
     "lag_records": (_Gauge, ("stage",), "Offsets of the stage's input that it has yet to take"),
@@ -70,8 +71,9 @@ class WorkerCollector(Collector):
         for stage in self._stages:
             healthy.add_metric((stage.config.name, stage.config.role), not any(stage.why_unhealthy()))
             for status in stage.partitions:
-                if committed := status.committed:
-                    place, role = (stage.config.name, str(status.number)), stage.config.role
+                place, role, committed = (stage.config.name, str(status.number)), stage.config.role, status.committed
+                families["recovering"].add_metric((*place, role), not committed)
+                if committed:
                     for name, labels, value in _samples(status, *committed):
                         families[name].add_metric((*place, *labels), value)
                     counts, total = status.latencies

@@ -2,6 +2,7 @@
 
 import io
 import re
+from typing import Any
 
 from tideturn.cli.console import err, printable
 from tideturn.cli.delimited import Layout
@@ -10,6 +11,7 @@ from tideturn.pipeline.cells import spelled_number
 from tideturn.pipeline.spec import Spec
 
 _ATTRIBUTE = re.compile(r"""@attribute\s+(?:'((?:\\.|[^'\\])*)'|"((?:\\.|[^"\\])*)"|([^\s{]+))\s*(.*)""", re.IGNORECASE)
+_SPACED = re.compile(rb"""('(?:\\.|[^'\\\n])*+'|"(?:\\.|[^"\\\n])*+")|(,)[ \t]+""")
 _SAMPLE_ROWS = 1000
 
 
@@ -33,6 +35,20 @@ def find_arff_layout(sample: bytes, spec: Spec) -> Layout:
     # MOA ends each row with a comma.
     names = [*kinds, *[""] * (bool(rows) and rows[0].endswith(","))]
     return Layout(",", n_skipped, names, ".", "'" if text.count("'") >= text.count('"') else '"', is_arff=True)
+
+
+class TightLines:
+    """Takes a stream's blocks, and gives them without the spaces after commas, which hide a quote from the parser."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def __call__(self, block: Any) -> bytes:
+        text = self._rest + bytes(block)
+        end = text.rfind(b"\n") + 1 if len(block) else len(text)
+        end = end or len(text)  # A line too long for the parser, which will say so.
+        self._rest = text[end:]
+        return _SPACED.sub(rb"\1\2", text[:end]) if b", " in text or b",\t" in text else text[:end]
 
 
 def _point_out_numbered_names(kinds: dict[str, str], spec: Spec) -> None:

@@ -134,7 +134,7 @@ def _tidied(batch: Any, layout: Layout, is_used: Callable[[str], bool]) -> Any:
     """Without empty rows, repeats of the header and unnamed columns, and with numbers spelled plainly."""
     columns = {name: column for name, column in zip(layout.names, batch.columns, strict=True) if name}
     if layout.is_arff:
-        columns = _without_comments(columns, layout.quote)
+        columns = _without_comments(columns)
     blank = header = True
     for name, column in columns.items():
         cells = pc.utf8_trim_whitespace(column)
@@ -146,11 +146,10 @@ def _tidied(batch: Any, layout: Layout, is_used: Callable[[str], bool]) -> Any:
     return pa.record_batch({n: _plain_numbers(n, c, layout.decimal) if is_used(n) else c for n, c in columns.items()})
 
 
-def _without_comments(columns: dict[str, Any], quote: str) -> dict[str, Any]:
-    """Also without the quotes that a space after the comma hid from the parser."""
+def _without_comments(columns: dict[str, Any]) -> dict[str, Any]:
     if pc.any(comment := pc.starts_with(pc.ascii_ltrim_whitespace(next(iter(columns.values()))), "%")).as_py():
-        columns = {name: column.filter(pc.invert(comment)) for name, column in columns.items()}
-    return {name: pc.ascii_trim(column, f" {quote}") for name, column in columns.items()}
+        return {name: column.filter(pc.invert(comment)) for name, column in columns.items()}
+    return columns
 
 
 def _plain_numbers(name: str, column: Any, decimal: str | None) -> Any:

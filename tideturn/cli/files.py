@@ -155,9 +155,10 @@ class RowFile:
 
         self._is_text = True
         if _ARFF.match(sample):
-            from tideturn.cli.arff import find_arff_layout
+            from tideturn.cli.arff import TightLines, find_arff_layout
 
             layout = find_arff_layout(sample, spec)
+            stream = pa.TransformInputStream(pa.PythonFile(stream, "r"), TightLines())
         else:
             layout = find_layout(sample, spec.target, self._decimal)
         return read_delimited(stream, layout, lambda name: name == spec.target or spec.is_feature(name))

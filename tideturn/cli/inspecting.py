@@ -50,6 +50,8 @@ def print_models(described: dict[str, Any], depth: int) -> None:
         print_report(description, [])
         for key in ("settings", "fields", "model"):
             _print(key, description[key], 0, depth)
+        for warning in description["warnings"]:
+            out.print(f"Warning: {printable(warning)}")
     for key in {"group", "labels", "fleets"} & described.keys():
         _print(key, described[key], 0, depth)
     if len(described.get("partitions", ())) > 1 and "clusters" in described:

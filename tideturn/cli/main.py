@@ -192,7 +192,7 @@ def evaluate(
     if context.info_name == "cluster" and options.setdefault("task", "clustering") != "clustering":
         raise ConfigError(f"the task is {options['task']}, so use `tideturn evaluate`")
     outputs = Outputs(predictions, changes, save, report)
-    outputs.check(file, labels, config)
+    outputs.check([file, labels, config], load)
     files = [RowFile(path, encoding, decimal) for path in (file, labels) if path]
     replay_and_print(files, options, routing, learners or [], horizon, load, outputs, as_json)
 

@@ -25,11 +25,13 @@ class Outputs:
     save: Path | None = None
     report: Path | None = None
 
-    def check(self, *sources: Path | None) -> None:
+    def check(self, sources: list[Path | None], load: Path | None) -> None:
         """Fail before the work rather than after it."""
         paths = [path.resolve() for path in astuple(self) if path]
         if len(set(paths)) < len(paths) or any(source and source.resolve() in paths for source in sources):
             raise TideturnError("the input, --predictions, --changes, --save and --report must be different files")
+        if load and load.resolve() in paths and not (self.save and self.save.resolve() == load.resolve()):
+            raise TideturnError("only --save may write over the model that --load names")
         for path in paths:
             if not path.parent.is_dir() or path.is_dir():
                 raise TideturnError(f"cannot write {path}: it is a folder, or its folder does not exist")

@@ -4,6 +4,7 @@ A call to the C library's exp or log stops a loop from vectorising and costs as 
 of a row. These have no branch and are right to about ten digits.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -46,6 +47,14 @@ def log_of_positive(x: float) -> float:
 def n_log_n(weight: float) -> float:
     """In bits: the term of which entropies are made."""
     return weight * log_of_positive(abs(weight)) * (1 / _LN2)
+
+
+@functools.lru_cache(maxsize=32)
+def n_log_n_table(size: int) -> Floats:
+    """For the whole numbers under `size`."""
+    counts = np.arange(float(size))
+    terms: Floats = counts * np.log2(np.maximum(counts, 1.0))
+    return terms
 
 
 @inline_kernel

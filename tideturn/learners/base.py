@@ -1,5 +1,6 @@
 """The contract that every learner keeps."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -16,6 +17,7 @@ Arrays = dict[str, NDArray[Any]]
 UNLABELLED = -1
 # The code of every category that has none of its own: unseen so far, or too rare for a full dictionary.
 OTHER = 0
+NO_MEMOS: Floats = np.zeros((0, 0))  # Where labels come at once, or a part's opinions are not wanted.
 
 
 class Shape(NamedTuple):
@@ -53,6 +55,8 @@ class Learner(ABC):
     """
 
     settings_type: ClassVar[type[Settings]] = Settings
+    most_features: ClassVar[float] = math.inf  # For a learner that stores their numbers, or codes, in few bits.
+    most_values: ClassVar[float] = math.inf
     names: Callable[[], Names]  # Set by the pipeline, for a learner that cannot do without words.
 
     def __init__(self, settings: Any) -> None:

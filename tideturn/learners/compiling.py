@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,22 +30,17 @@ def kernel(function: Function) -> Function:
     Without Numba's runtime, passing arrays around costs no atomic reference counting, which
     would otherwise take longer than a row's arithmetic.
     """
-    return _compile(function, _nrt=False)
+    return _compile(function)
 
 
 def inline_kernel(function: Function) -> Function:
     """A `kernel` that is merged into its callers, for per-row steps that take many arrays."""
-    return _compile(function, _nrt=False, forceinline=True)
+    return _compile(function, forceinline=True)
 
 
 def vector_kernel(function: Function) -> Function:
     """An `inline_kernel` whose sums may be reordered so that they vectorise. NaN is still honoured."""
-    return _compile(function, _nrt=False, forceinline=True, fastmath={"reassoc", "contract"})
-
-
-def allocating_kernel(function: Function) -> Function:
-    """Compile a function that creates arrays. Only Python or another of its kind may call it."""
-    return _compile(function, _nrt=True)
+    return _compile(function, forceinline=True, fastmath={"reassoc", "contract"})
 
 
 def entry_kernel(function: Function) -> Function:
@@ -59,14 +55,14 @@ def row_kernel(usual: Any = None, *, nogil: bool = True) -> Callable[[Function],
     """An `entry_kernel` that can go on a `Tape`. For a single row that needs no attention, it returns `usual`."""
 
     def decorate(function: Function) -> Function:
-        return cast(Function, Entry(_compile(function, _nrt=False, nogil=nogil), usual).caller())
+        return cast(Function, Entry(_compile(function, nogil=nogil), usual).caller())
 
     return decorate
 
 
 def python_kernel(function: Function) -> Any:
     """A `kernel` that keeps the GIL."""
-    return _compile(function, _nrt=False, nogil=False)
+    return _compile(function, nogil=False)
 
 
 @dataclass(eq=False)
@@ -104,8 +100,9 @@ def _compile(function: Function, **options: Any) -> Function:
     numba.config.CACHE_DIR = str(base / _fingerprint(function.__module__))
     try:
         options = {"nogil": True, "fastmath": False} | options  # Unless stated, fastmath is inherited from the caller.
-        dispatcher = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)(function)
-        dispatcher._cache = (FunctionCache if options["_nrt"] else _QuickCache)(function)
+        dispatcher = numba.njit(error_model="numpy", no_cfunc_wrapper=True, _nrt=False, **options)(function)
+        with suppress(RuntimeError):  # There is nowhere to write, so each run compiles anew.
+            dispatcher._cache = _QuickCache(function)
         return cast(Function, dispatcher)
     finally:
         numba.config.CACHE_DIR = configured

@@ -128,6 +128,7 @@ class Pipeline:
             "state_bytes": state_bytes(self.state()),
             "settings": self.spec.settings,
             "fields": fields,
+            "warnings": self.warnings(),
             "model": self.task.describe(),
         }
 

@@ -22,7 +22,6 @@ _HEADER_BYTES = object.__basicsize__  # An object's header ends with its type, a
 _next_item = types.ExternalFunction("PyDict_Next", types.intc(_OBJECT, *[types.CPointer(types.intp)] * 3))
 _stored_item = types.ExternalFunction("PyDict_GetItemWithError", _OBJECT(_OBJECT, _OBJECT))
 _call = types.ExternalFunction("PyObject_CallOneArg", _OBJECT(_OBJECT, _OBJECT))
-_is_subtype = types.ExternalFunction("PyType_IsSubtype", types.intc(_OBJECT, _OBJECT))
 _as_float = types.ExternalFunction("PyFloat_AsDouble", types.float64(_OBJECT))
 _as_int = types.ExternalFunction("PyLong_AsSsize_t", types.intp(_OBJECT))
 _release = types.ExternalFunction("Py_DecRef", types.void(_OBJECT))
@@ -117,7 +116,7 @@ def _read_items(cells: Floats, objects: Ints, record: int) -> bool:
 def _read(cells: Floats, objects: Ints, record: int, label: int) -> bool:
     for place in range(len(cells)):
         cells[place] = np.nan
-    is_dict = _type_of(record) == objects[_DICT] or _is_subtype(_type_of(record), objects[_DICT])
+    is_dict = _type_of(record) == objects[_DICT]  # A subclass may have items other than those that it stores.
     if is_dict and _read_items(cells, objects, record) and _fill(cells, len(cells) - 1, label, objects):
         return True
     if _raised():  # The full reader will say what is wrong. Only the like of Ctrl-C must get out now.

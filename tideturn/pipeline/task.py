@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tideturn.errors import unknown_name
+from tideturn.errors import ConfigError, unknown_name
 from tideturn.learners.base import Arrays, Learner, Shape
 from tideturn.learners.registry import create_learner
 from tideturn.pipeline.schema import Rows, Schema
@@ -53,6 +53,11 @@ class Task(ABC):
         return True
 
     def reshape(self, shape: Shape) -> None:
+        name, learner = self.spec.learner, self.learner
+        if len(shape.n_values) > learner.most_features:
+            raise ConfigError(f"{name} takes {learner.most_features:,} features at most: lower max_features.")
+        if max(shape.n_values, default=0) > learner.most_values:
+            raise ConfigError(f"{name} takes under {learner.most_values:,} values of a field: lower max_categories.")
         self.shape = shape
         self.learner.reshape(shape)
 

@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tideturn.learners.base import Arrays, Floats, Shape, SupervisedLearner
+from tideturn.learners.base import NO_MEMOS, Arrays, Floats, Shape, SupervisedLearner
 from tideturn.learners.compiling import row_kernel
-
-NO_MEMOS = np.zeros((0, 0))
 
 _BLOCK = 256
 

@@ -17,7 +17,15 @@ from tideturn.learners.clustering.cf_tree import (
     insert_points,
     new_tree,
 )
-from tideturn.learners.clustering.summaries import Summaries, new_summaries, of_points, resized_summaries, selected
+from tideturn.learners.clustering.summaries import (
+    Summaries,
+    joined,
+    new_summaries,
+    of_points,
+    resized_summaries,
+    restored,
+    selected,
+)
 
 _LEAST_GROWTH = 1.1
 _LEAST_THRESHOLD = 1e-150
@@ -89,7 +97,7 @@ class Birch(ClusterLearner):
         nodes, slots = np.nonzero(self._in_use())
         tree.weights[nodes, slots], tree.children[nodes, slots] = arrays["weights"], arrays["children"]
         tree.means[nodes, :, slots], tree.squares[nodes, :, slots] = arrays["means"].T, arrays["squares"].T
-        self.outliers = Summaries(*(arrays[f"outlier_{name}"].copy() for name in Summaries._fields))
+        self.outliers = restored(arrays, "outlier_")
         self.threshold = float(arrays["threshold"][0])
 
     def _rebuild(self) -> None:
@@ -103,7 +111,7 @@ class Birch(ClusterLearner):
         self.tree = self._empty_tree(len(self.tree.counts))
         self._insert(selected(entries, np.setdiff1d(np.arange(len(entries.weights)), light)), may_add=True)
 
-        doubtful = Summaries(*map(np.hstack, zip(self.outliers, selected(entries, light), strict=True)))
+        doubtful = joined(self.outliers, selected(entries, light))
         doubtful = selected(doubtful, np.argsort(doubtful.weights, kind="stable"))
         self._insert(doubtful, may_add=False)
         left = np.flatnonzero(doubtful.weights)

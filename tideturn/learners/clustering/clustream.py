@@ -20,7 +20,12 @@ from tideturn.learners.clustering.micro_clusters import (
     relevance_stamp,
 )
 from tideturn.learners.clustering.pyramid import Pyramid
-from tideturn.learners.clustering.summaries import Summaries, new_summaries, resized_summaries
+from tideturn.learners.clustering.summaries import (
+    Summaries,
+    new_summaries,
+    resized_summaries,
+    restored,
+)
 
 _SLOTS_PER_CLUSTER = 2  # At least, whatever `micro_clusters` says.
 
@@ -36,7 +41,7 @@ class CluStreamSettings(ClusterSettings, frozen=True):
     frame_rows: Annotated[int, Meta(ge=1, description="Rows between snapshots")] = 200
     alpha: Annotated[int, Meta(ge=2, le=16, description="Ratio between the spacings of the snapshots' orders")] = 2
     level: Annotated[int, Meta(ge=1, le=10, description="Each order keeps alpha ** level + 1 snapshots")] = 3
-    max_megabytes: Annotated[float, Meta(gt=0, description="Cap on the snapshots' memory")] = 16.0
+    max_megabytes: Annotated[float, Meta(gt=0, le=1e12, description="Cap on the snapshots' memory")] = 16.0
 
 
 class CluStream(ClusterLearner):
@@ -102,8 +107,8 @@ class CluStream(ClusterLearner):
         return self._clusters._asdict() | times | self._slots._asdict() | self._pyramid.state()
 
     def restore(self, arrays: Arrays) -> None:
-        self._clusters = Summaries(*(arrays[name].copy() for name in Summaries._fields))
-        self._times = Summaries(*(arrays[f"time_{name}"].copy() for name in Summaries._fields))
+        self._clusters = restored(arrays)
+        self._times = restored(arrays, "time_")
         self._slots = Slots(*(arrays[name].copy() for name in Slots._fields))
         self._pyramid.restore(arrays)
         self._n_rows = int(self._slots.gauges[NOW])

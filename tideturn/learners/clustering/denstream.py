@@ -1,38 +1,37 @@
 """DenStream (Cao, Ester, Qian and Zhou, 2006): fading micro-clusters of a bounded radius, grouped by density."""
 
 import math
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from msgspec import Meta
 
-from tideturn.learners.arithmetic import exp_of_negative
 from tideturn.learners.base import Arrays, Floats, Ints, Names, Shape
 from tideturn.learners.clustering.base import NOISE, ClusterSettings, Grouping
+from tideturn.learners.clustering.dense_pools import (
+    BANDWIDTH,
+    EPSILON,
+    NOW,
+    RATE,
+    REACH,
+    TOUCHED,
+    Pool,
+    learn_points,
+    seed_pool,
+)
 from tideturn.learners.clustering.resolution import Recalibrating, is_out_of_scale, typical_neighbourhood
 from tideturn.learners.clustering.summaries import (
     Summaries,
-    absorb,
-    fade,
-    least,
-    merge,
+    faded,
     new_summaries,
     resized_summaries,
     selected,
-    squared_distances,
-    total_squares,
 )
 from tideturn.learners.clustering.valleys import group_by_valleys
-from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
 
 _EPSILON_PER_RADIUS = 1.15  # Room to spare: in many dimensions, any few points are as wide as their whole cloud.
-_REACH = 3.0  # In epsilons.
 _YOUTH_EXPONENT = 0.18  # The best bandwidth shrinks as the 5th root of the count on a line, the 6th in a plane.
 _MAX_FILLED_DIMENSIONS = 4.0  # From here on, micro-clusters are adjacent up to about the paper's 2 epsilons.
-
-# Times are in rows. RATE is the natural log of the fading per row.
-NOW, NEXT_PRUNING, EPSILON, BANDWIDTH, RATE, PERIOD, POTENTIAL_WEIGHT = range(7)
-TOUCHED, BORN = range(2)
 
 
 class DenStreamSettings(ClusterSettings, frozen=True):
@@ -54,104 +53,6 @@ class DenStreamSettings(ClusterSettings, frozen=True):
     def pruning_period(self) -> int:
         """Tp: the time units in which a potential micro-cluster can fade by one point."""
         return math.ceil(math.log2(self.beta * self.mu / (self.beta * self.mu - 1)) / self.decay)
-
-
-class Pool(NamedTuple):
-    """Micro-clusters of one kind. Each is faded only up to when it was last TOUCHED."""
-
-    summaries: Summaries
-    times: Floats  # [TOUCHED or BORN, micro-cluster]
-    size: Ints  # [1]
-
-
-@inline_kernel
-def outlier_limit(age: float, period: float, rate: float) -> float:
-    """Xi: the weight of one point in every period since an outlier micro-cluster was born."""
-    return math.expm1(rate * (age + period)) / math.expm1(rate * period)
-
-
-@inline_kernel
-def _try_nearest(pool: Pool, point: Floats, facts: Floats, scratch: Floats) -> int:
-    """The micro-cluster that took the point, or -1."""
-    distances, summaries = scratch[: pool.size[0]], pool.summaries
-    if not len(distances):
-        return -1
-    squared_distances(summaries.means, point, distances)
-    i, limit = least(distances), facts[EPSILON] ** 2
-    factor = exp_of_negative(facts[RATE] * (facts[NOW] - pool.times[TOUCHED, i]))
-    weight = summaries.weights[i] * factor
-    squares = total_squares(summaries, i) * factor + distances[i] * weight / (weight + 1)
-    if squares > limit * (weight + 1) or distances[i] > _REACH**2 * limit:
-        return -1
-    fade(summaries, i, factor)
-    absorb(summaries, i, point, 1.0)
-    pool.times[TOUCHED, i] = facts[NOW]
-    return i
-
-
-@kernel
-def _claim(pool: Pool, now: float) -> int:
-    """An empty micro-cluster. At the cap, it replaces the one that has gone longest without a point."""
-    i: int = pool.size[0]
-    if i < len(pool.summaries.weights):
-        pool.size[0] += 1
-    else:
-        i = least(pool.times[TOUCHED])
-    pool.summaries.weights[i], pool.times[TOUCHED, i], pool.times[BORN, i] = 0.0, now, now
-    return i
-
-
-@kernel
-def _remove(pool: Pool, i: int) -> None:
-    pool.size[0] -= 1
-    last = pool.size[0]
-    if i != last:
-        pool.summaries.weights[i] = 0.0
-        merge(pool.summaries, i, pool.summaries, last, 1.0)
-        pool.times[TOUCHED, i], pool.times[BORN, i] = pool.times[TOUCHED, last], pool.times[BORN, last]
-
-
-@kernel
-def _prune(potential: Pool, outliers: Pool, facts: Floats) -> None:
-    for kind, pool in enumerate((potential, outliers)):
-        for i in range(pool.size[0] - 1, -1, -1):
-            weight = pool.summaries.weights[i] * math.exp(facts[RATE] * (facts[NOW] - pool.times[TOUCHED, i]))
-            age = facts[NOW] - pool.times[BORN, i]
-            if weight < (outlier_limit(age, facts[PERIOD], facts[RATE]) if kind else facts[POTENTIAL_WEIGHT]):
-                _remove(pool, i)
-
-
-@entry_kernel
-def _learn(potential: Pool, outliers: Pool, facts: Floats, points: Floats, scratch: Floats) -> None:
-    for row in range(len(points)):
-        facts[NOW] += 1
-        if _try_nearest(potential, points[row], facts, scratch) < 0:
-            i = _try_nearest(outliers, points[row], facts, scratch)
-            if i < 0:
-                absorb(outliers.summaries, _claim(outliers, facts[NOW]), points[row], 1.0)
-            elif outliers.summaries.weights[i] > facts[POTENTIAL_WEIGHT]:
-                merge(potential.summaries, _claim(potential, facts[NOW]), outliers.summaries, i, 1.0)
-                _remove(outliers, i)
-        if facts[NOW] >= facts[NEXT_PRUNING]:
-            facts[NEXT_PRUNING] = facts[NOW] + facts[PERIOD]
-            _prune(potential, outliers, facts)
-
-
-@entry_kernel
-def _seed(potential: Pool, facts: Floats, points: Floats, columns: Floats, uncovered: Any, distances: Floats) -> None:
-    """Each uncovered point with enough uncovered ones within epsilon forms a micro-cluster with them."""
-    for row in range(len(points)):
-        if uncovered[row] and potential.size[0] < len(potential.summaries.weights):
-            squared_distances(columns, points[row], distances)
-            n_near = 0
-            for other in range(len(points)):
-                n_near += uncovered[other] and distances[other] <= facts[EPSILON] ** 2
-            if n_near >= facts[POTENTIAL_WEIGHT]:
-                i = _claim(potential, facts[NOW])
-                for other in range(len(points)):
-                    if uncovered[other] and distances[other] <= facts[EPSILON] ** 2:
-                        uncovered[other] = False
-                        absorb(potential.summaries, i, points[other], 1.0)
 
 
 class DenStream(Recalibrating):
@@ -177,9 +78,8 @@ class DenStream(Recalibrating):
     def summaries(self) -> Summaries:
         """The potential micro-clusters, faded to now."""
         live = slice(self._potential.size[0])
-        weights, means, squares = selected(self._potential.summaries, live)
         factors = np.exp(self._facts[RATE] * (self._facts[NOW] - self._potential.times[TOUCHED, live]))
-        return selected(Summaries(weights * factors, means, squares * factors), factors > 1e-100)
+        return selected(faded(selected(self._potential.summaries, live), factors), factors > 1e-100)
 
     def group(self, summaries: Summaries, previous_k: int) -> Grouping:
         settings, epsilon = self.settings, float(self._facts[EPSILON])
@@ -191,7 +91,7 @@ class DenStream(Recalibrating):
             # Few points leave chance gaps in a thin shape, so a young stream is smoothed more.
             bandwidth /= max(built_up, 0.1) ** _YOUTH_EXPONENT
         labels = group_by_valleys(summaries, summaries.means.T, bandwidth, settings.mu * built_up, settings.k)
-        return Grouping(labels, _REACH * epsilon)
+        return Grouping(labels, REACH * epsilon)
 
     def describe(self, names: Names) -> dict[str, Any]:
         own = {"outlier_micro_clusters": int(self._outliers.size[0]), "epsilon": float(self._facts[EPSILON])}
@@ -226,11 +126,11 @@ class DenStream(Recalibrating):
         epsilon = max(self.settings.epsilon or _EPSILON_PER_RADIUS * radius, 1e-50)
         self._clear(epsilon, epsilon / math.sqrt(min(n_dimensions, _MAX_FILLED_DIMENSIONS)))
         uncovered = np.ones(len(sample), bool)
-        _seed(self._potential, self._facts, sample, np.array(sample.T, order="C"), uncovered, np.empty(len(sample)))
+        seed_pool(self._potential, self._facts, sample, np.array(sample.T, order="C"), uncovered, np.empty(len(sample)))
         self._absorb(sample[uncovered])
 
     def _absorb(self, points: Floats) -> None:
-        _learn(self._potential, self._outliers, self._facts, points, self._scratch)
+        learn_points(self._potential, self._outliers, self._facts, points, self._scratch)
 
     def _has_outgrown(self, sample: Floats) -> bool:
         return not self.settings.epsilon and is_out_of_scale(self._facts[EPSILON] / _EPSILON_PER_RADIUS, sample)

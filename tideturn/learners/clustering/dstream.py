@@ -12,7 +12,13 @@ from tideturn.learners.clustering.base import NOISE, ClusterSettings, Grouping
 from tideturn.learners.clustering.cells import COUNT, NOW, RATE, TOUCHED, Cells, count_points, new_cells
 from tideturn.learners.clustering.macro import repeatably
 from tideturn.learners.clustering.resolution import Recalibrating, is_out_of_scale, typical_neighbourhood
-from tideturn.learners.clustering.summaries import Summaries, resized_summaries, selected
+from tideturn.learners.clustering.summaries import (
+    Summaries,
+    faded,
+    resized_summaries,
+    restored,
+    selected,
+)
 from tideturn.learners.clustering.valleys import LEAST_DENSITY, group_by_valleys
 
 _BANDWIDTH = 0.5  # In cell widths.
@@ -26,7 +32,7 @@ WIDTH, N_CELLS, RESIDUAL = range(3)
 class DStreamSettings(ClusterSettings, frozen=True):
     cell_width: Annotated[float, Meta(ge=0, le=1e100, description="A cell's side; 0 measures it")] = 0.0
     directions: Annotated[int, Meta(ge=1, le=32, description="Most directions that the grid divides")] = 4
-    n_cells: Annotated[int, Meta(ge=0, description="N: the cells that share an even density; 0 chooses")] = 0
+    n_cells: Annotated[int, Meta(ge=0, le=10**18, description="N: the cells that share an even density; 0 chooses")] = 0
     decay: Annotated[float, Meta(gt=0, lt=1, description="Lambda: the weight that is kept per row")] = 0.9997
     dense: Annotated[float, Meta(gt=1, le=1e6, description="Cm: a dense cell's multiple of the even density")] = 3.0
     sparse: Annotated[float, Meta(gt=0, lt=1, description="Cl: a sparse cell's multiple of it")] = 0.8
@@ -70,8 +76,7 @@ class DStream(Recalibrating):
     def summaries(self) -> Summaries:
         """The cells that are not sparse, faded to now."""
         kept, factors = self._not_sparse()
-        weights, means, squares = selected(self._cells.summaries, kept)
-        return Summaries(weights * factors, means, squares * factors)
+        return faded(selected(self._cells.summaries, kept), factors)
 
     def group(self, summaries: Summaries, previous_k: int) -> Grouping:
         dense = self._thresholds_now()[0]
@@ -96,7 +101,7 @@ class DStream(Recalibrating):
 
     def restore(self, arrays: Arrays) -> None:
         super().restore(arrays)
-        summaries = Summaries(*(arrays[name].copy() for name in Summaries._fields))
+        summaries = restored(arrays)
         self._adopt(Cells(summaries, *(arrays[name].copy() for name in Cells._fields[1:])))
         self._measures = arrays["measures"].copy()
 

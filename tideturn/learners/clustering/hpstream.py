@@ -26,7 +26,16 @@ from tideturn.learners.clustering.subspaces import (
     natural_dimensions,
     squared_radii,
 )
-from tideturn.learners.clustering.summaries import Summaries, new_summaries, pooled, resized_summaries, selected
+from tideturn.learners.clustering.summaries import (
+    Summaries,
+    faded,
+    joined,
+    new_summaries,
+    pooled,
+    resized_summaries,
+    restored,
+    selected,
+)
 
 _REVIEW_PERIOD = 500
 _ADMITTED_SHARE, _DROPPED_SHARE = 0.02, 0.002  # Of all the weight.
@@ -34,7 +43,9 @@ _FRINGE = 1.5  # A candidate within this many limits of a cluster is only its ed
 
 
 class HPStreamSettings(ClusterSettings, frozen=True):
-    dimensions: Annotated[float, Meta(ge=0, description="Per cluster on average, the paper's l; 0 chooses")] = 0.0
+    dimensions: Annotated[float, Meta(ge=0, le=1e9, description="Per cluster on average, the paper's l; 0 chooses")] = (
+        0.0
+    )
     half_life: Annotated[float, Meta(ge=1, description="Rows after which a row counts half")] = 1000.0
     spread: Annotated[float, Meta(gt=0, description="A cluster takes rows within this many radii")] = 2.0
     evict: Annotated[Literal["stalest", "lightest"], Meta(description="The cluster that makes room")] = "stalest"
@@ -103,8 +114,7 @@ class HPStream(ClusterLearner):
 
     def restore(self, arrays: Arrays) -> None:
         def tier(prefix: str, capacity: int) -> Clusters:
-            summaries = Summaries(*(arrays[f"{prefix}_{name}"] for name in Summaries._fields))
-            return new_clusters(summaries, arrays[f"{prefix}_updated"], capacity)
+            return new_clusters(restored(arrays, f"{prefix}_"), arrays[f"{prefix}_updated"], capacity)
 
         self.clusters, self.candidates = tier("cluster", self._capacity), tier("candidate", self.settings.candidates)
         self._figures, self._gains = arrays["figures"].copy(), arrays["gains"].copy()
@@ -139,7 +149,7 @@ class HPStream(ClusterLearner):
         groups = np.concatenate([np.arange(n_old), np.where(fringe, nearest, n_old - 1 + np.cumsum(~fringe))])
         latest = np.zeros(groups.max() + 1)
         np.maximum.at(latest, groups, np.concatenate([updated, tried]))
-        return pooled(Summaries(*map(np.hstack, zip(clusters, new, strict=True))), groups, len(latest)), latest
+        return pooled(joined(clusters, new), groups, len(latest)), latest
 
     def _settle(self, clusters: Summaries, updated: Floats) -> None:
         """Take clusters as of now, and from them the scales, the number of dimensions and a young cluster's limit."""
@@ -165,9 +175,7 @@ class HPStream(ClusterLearner):
     def _faded(self, tier: Clusters) -> tuple[Summaries, Floats]:
         """Copies of those in use, as of now, and the times of their last updates."""
         updated = tier.updated[: tier.n_used[0]].copy()
-        weights, means, squares = selected(tier.summaries, slice(len(updated)))
-        factors = self._factors(updated)
-        return Summaries(weights * factors, means, squares * factors), updated
+        return faded(selected(tier.summaries, slice(len(updated))), self._factors(updated)), updated
 
     def _factors(self, updated: Floats) -> Floats:
         """The fading since then, held above 0 so that it can be undone."""

@@ -17,6 +17,7 @@ from tideturn.learners.clustering.summaries import (
     of_points,
     pooled,
     resized_summaries,
+    restored,
     selected,
     squared_distances,
 )
@@ -63,7 +64,7 @@ class KMeans(ClusterLearner):
         super().__init__(settings)
         self._adopt(new_summaries(0, 0))
         self._clock = np.zeros(1)
-        self._factor = 0.5 ** (_FADE_PERIOD / settings.half_life)
+        self._factor = 0.5 ** (_FADE_PERIOD / max(settings.half_life, 1.0))  # It must not underflow.
 
     def reshape(self, shape: Shape) -> None:
         self.shape = shape
@@ -72,7 +73,9 @@ class KMeans(ClusterLearner):
     def start(self, sample: Floats) -> None:
         points = of_points(sample)
         k = self.settings.k or int(group_summaries(of_points(_thinned(sample)), "kmeans", 0).max()) + 1
-        groups = kmeans(sample, points.weights, k, restarts=_RESTARTS) if sample.size and k > 1 else np.zeros(len(sample))
+        groups = (
+            kmeans(sample, points.weights, k, restarts=_RESTARTS) if sample.size and k > 1 else np.zeros(len(sample))
+        )
         self._adopt(pooled(points, groups, k))
 
     def learn(self, points: Floats) -> None:
@@ -88,7 +91,7 @@ class KMeans(ClusterLearner):
         return self._centres._asdict() | {"clock": self._clock}
 
     def restore(self, arrays: Arrays) -> None:
-        self._adopt(Summaries(*(arrays[name].copy() for name in Summaries._fields)))
+        self._adopt(restored(arrays))
         self._clock = arrays["clock"].copy()
 
     def _adopt(self, centres: Summaries) -> None:

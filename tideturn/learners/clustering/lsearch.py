@@ -15,6 +15,8 @@ _SETTLED = 0.999
 _ROUNDING = 1e-9
 _ORDERS = 4
 
+_MOST_OFFERS = 4_000_000  # Points times candidates. Each takes 24 bytes.
+
 
 class Search(NamedTuple):
     """Centres are points. `saved` and `extra` are kept up to date, so that a gain takes one step per centre."""
@@ -59,7 +61,7 @@ def lsearch(points: Summaries, k: int, plain: bool, rng: np.random.Generator) ->
 def start_search(means: Floats, weights: Floats, k: int, price: float, plain: bool, rng: np.random.Generator) -> Search:
     """Draws the candidates and the first solution, for points that are already shuffled."""
     n = len(weights)
-    wanted = max(math.ceil(3 * k * math.log(k)), 5 * k, 20)
+    wanted = min(max(math.ceil(3 * k * math.log(k)), 5 * k, 20), max(_MOST_OFFERS // n, 2 * k))
     # The earliest in a race of exponential clocks are a weighted sample without replacement.
     candidates = np.argsort(rng.exponential(size=n) / weights)[:wanted].copy()
     offers, saved, extra = np.empty((3, n, len(candidates)))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tideturn.learners.base import Floats, Ints
-from tideturn.learners.clustering.summaries import Summaries, pooled, selected
+from tideturn.learners.clustering.summaries import Summaries, nearest_centres, pooled, selected
 from tideturn.learners.clustering.ward import ward_cut
 
 _MAX_SUMMARIES = 1000  # The heaviest are grouped, and the others join their nearest.
@@ -48,12 +48,10 @@ def kmeans(points: Floats, weights: Floats, k: int, start: Floats | None = None,
 
 def group_summaries(summaries: Summaries, method: str, k: int, previous_k: int = 0) -> Ints:
     """Each summary's cluster, or -1 for noise. With a k of 0, the number of clusters is chosen."""
-    from scipy.spatial.distance import cdist
-
     if len(summaries.weights) > _MAX_SUMMARIES:
         heaviest = selected(summaries, np.sort(np.argsort(-summaries.weights, kind="stable")[:_MAX_SUMMARIES]))
         labels = group_summaries(heaviest, method, k, previous_k)
-        return np.asarray(labels[cdist(summaries.means.T, heaviest.means.T).argmin(axis=1)])
+        return np.asarray(labels[nearest_centres(summaries.means.T, heaviest.means.T)])
     points, weights = summaries.means.T, summaries.weights
     if not np.any(points != points[0]):
         return np.zeros(len(points), np.int64)

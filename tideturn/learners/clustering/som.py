@@ -13,10 +13,12 @@ from tideturn.learners.clustering.summaries import (
     absorb,
     fade,
     least,
+    nearest_centres,
     new_summaries,
     of_points,
     pooled,
     resized_summaries,
+    restored,
     selected,
     squared_distances,
 )
@@ -122,13 +124,11 @@ class SelfOrganisingMap(ClusterLearner):
         self._units = resized_summaries(self._units, len(shape.n_values), len(self._scratch))
 
     def start(self, sample: Floats) -> None:
-        from scipy.spatial.distance import cdist
-
         self._map.prototypes[:] = sample[np.linspace(0, len(sample) - 1, len(self._scratch)).astype(int)].T
         self._map.gauges[_LONGEST_PULL] = _PULL_IN_SPREADS * (math.sqrt(sample.var(axis=0).sum()) or 1.0)
         self.learn(sample)
         # The map has moved under the summaries gathered so far, so they are gathered again.
-        nearest = cdist(sample, self._map.prototypes.T, "sqeuclidean").argmin(axis=1)
+        nearest = nearest_centres(sample, self._map.prototypes.T)
         self._units = pooled(of_points(sample), nearest, len(self._scratch))
 
     def learn(self, points: Floats) -> None:
@@ -146,4 +146,4 @@ class SelfOrganisingMap(ClusterLearner):
 
     def restore(self, arrays: Arrays) -> None:
         self._map = _Map(*(arrays[name].copy() for name in _Map._fields))
-        self._units = Summaries(*(arrays[name].copy() for name in Summaries._fields))
+        self._units = restored(arrays)

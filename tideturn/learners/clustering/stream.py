@@ -10,10 +10,12 @@ from tideturn.learners.clustering.base import ClusterLearner, ClusterSettings, G
 from tideturn.learners.clustering.lsearch import lsearch
 from tideturn.learners.clustering.summaries import (
     Summaries,
+    joined,
     new_summaries,
     of_points,
     pooled,
     resized_summaries,
+    restored,
     selected,
 )
 
@@ -67,7 +69,7 @@ class StreamKMedian(ClusterLearner):
         waiting = self._waiting()
         if not len(waiting):
             return selected(self._stored, slice(None))
-        return _joined(self._stored, self._reduced(of_points(waiting), 0))
+        return joined(self._stored, self._reduced(of_points(waiting), 0))
 
     def group(self, summaries: Summaries, previous_k: int) -> Grouping:
         k = self.settings.k or len(np.unique(super().group(summaries, previous_k).labels))
@@ -90,7 +92,7 @@ class StreamKMedian(ClusterLearner):
         return self._stored._asdict() | own
 
     def restore(self, arrays: Arrays) -> None:
-        self._stored = Summaries(*(arrays[name].copy() for name in Summaries._fields))
+        self._stored = restored(arrays)
         self._levels, self._n_rows = arrays["levels"].copy(), int(arrays["n_rows"][0])
         self._waiting()[:] = arrays["waiting"]
 
@@ -104,9 +106,9 @@ class StreamKMedian(ClusterLearner):
         while count % self.settings.fan_in == 0:
             full = self._levels == level
             level, count = level + 1, count // self.settings.fan_in
-            centres = self._reduced(_joined(selected(self._stored, full), centres), level)
+            centres = self._reduced(joined(selected(self._stored, full), centres), level)
             self._stored, self._levels = selected(self._stored, ~full), self._levels[~full]
-        self._stored = _joined(self._stored, centres)
+        self._stored = joined(self._stored, centres)
         self._levels = np.append(self._levels, np.full(len(centres.weights), level))
 
     def _reduced(self, points: Summaries, level: int) -> Summaries:
@@ -118,7 +120,3 @@ class StreamKMedian(ClusterLearner):
             return result
         medians = np.ascontiguousarray(points.means[:, centres])
         return Summaries(result.weights, medians, result.squares + result.weights * (result.means - medians) ** 2)
-
-
-def _joined(first: Summaries, second: Summaries) -> Summaries:
-    return Summaries(*map(np.hstack, zip(first, second, strict=True)))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tideturn.learners.base import Floats, resized
+from tideturn.learners.base import Arrays, Floats, Ints, resized
 from tideturn.learners.compiling import inline_kernel, kernel
 
 
@@ -31,6 +31,26 @@ def resized_summaries(old: Summaries, n_dimensions: int, capacity: int) -> Summa
 def selected(summaries: Summaries, which: Any) -> Summaries:
     """A copy of those chosen by a slice, a mask or positions."""
     return Summaries(*(np.array(array[..., which], order="C") for array in summaries))
+
+
+def restored(arrays: Arrays, prefix: str = "") -> Summaries:
+    return Summaries(*(arrays[prefix + name].copy() for name in Summaries._fields))
+
+
+def joined(first: Summaries, second: Summaries) -> Summaries:
+    return Summaries(*map(np.hstack, zip(first, second, strict=True)))
+
+
+def faded(summaries: Summaries, factors: Floats) -> Summaries:
+    return Summaries(summaries.weights * factors, summaries.means, summaries.squares * factors)
+
+
+def nearest_centres(points: Floats, centres: Floats) -> Ints:
+    """In blocks, since a table of all the distances could take gigabytes."""
+    from scipy.spatial.distance import cdist
+
+    blocks = np.array_split(points, 1 + len(points) * len(centres) // 1_000_000)
+    return np.concatenate([cdist(block, centres, "sqeuclidean").argmin(axis=1) for block in blocks])
 
 
 def pooled(summaries: Summaries, groups: Any, n_groups: int) -> Summaries:

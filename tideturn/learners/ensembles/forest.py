@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta
 
-from tideturn.learners.base import Arrays, ClassLearner, Floats, Ints, Names, Settings, Shape
+from tideturn.learners.base import NO_MEMOS, Arrays, ClassLearner, Floats, Ints, Names, Settings, Shape
 from tideturn.learners.detector import new_detectors
 from tideturn.learners.ensembles.forest_steps import GROWER, SEAT, Grove, run_forest
 from tideturn.learners.trees.stacking import stack
@@ -16,7 +16,6 @@ from tideturn.learners.trees.vfdt import VFDT, VFDTSettings
 _N_SUBSPACES = 64
 _N_WEIGHTS = 1024
 _POOLED_ROWS = 1.0  # Leaves are young, and one heavy row would pass for several with no variance.
-_NO_MEMOS = np.zeros((0, 0))
 _GROVE_STATE = ("seats", "growers", "detectors")
 
 
@@ -83,7 +82,7 @@ class Forest(ClassLearner):
         )
 
     def run(self, rows: Floats, labels: Ints, probabilities: Floats) -> None:
-        self.run_late(rows, labels, probabilities, _NO_MEMOS)
+        self.run_late(rows, labels, probabilities, NO_MEMOS)
 
     def run_late(self, rows: Floats, truths: Ints, outputs: Floats, memos: Floats) -> None:
         done = 0

@@ -23,6 +23,7 @@ class SEA(ChunkEnsemble):
 
     settings_type = SEASettings
     is_all_kernels = True
+    most_features = 2**16
 
     def __init__(self, settings: SEASettings) -> None:
         # The extra slot is for the newest tree, which is held back until it has been scored.

@@ -27,6 +27,7 @@ class WCE(ChunkEnsemble):
 
     settings_type = WCESettings
     is_all_kernels = True
+    most_features = 2**16
 
     def __init__(self, settings: WCESettings) -> None:
         super().__init__(settings, n_slots=settings.members, smoothing=settings.smoothing)

@@ -7,14 +7,13 @@ import numpy as np
 from msgspec import Meta
 
 from tideturn.learners.arithmetic import exp_of_negative, normalise
-from tideturn.learners.base import Arrays, Floats, Settings, Shape, SupervisedLearner
+from tideturn.learners.base import NO_MEMOS, Arrays, Floats, Settings, Shape, SupervisedLearner
 from tideturn.learners.compiling import inline_kernel
 from tideturn.learners.linear.descent import HEADER, N_RATES, count_planes, new_scratch, new_tables
 from tideturn.learners.linear.inputs import count_slots, moved_slots, new_terms
 from tideturn.learners.scaling import new_scales, resized_scales
 
 LOSS, SHARE = range(2)  # Rows of the [line, expert] standings.
-NOT_WANTED = np.zeros((0, 0))
 
 
 class LinearSettings(Settings, frozen=True):
@@ -57,13 +56,13 @@ class LinearModel(SupervisedLearner):
 
     @abstractmethod
     def run_experts(self, rows: Floats, truths: Any, outputs: Floats, experts: Floats, memos: Floats) -> None:
-        """`run_late`, which also fills `experts`, [row, memo_width]. Either of the last two may be `NOT_WANTED`."""
+        """`run_late`, which also fills `experts`, [row, memo_width]. Either of the last two may be `NO_MEMOS`."""
 
     def run(self, rows: Floats, truths: Any, outputs: Floats) -> None:
-        self.run_experts(rows, truths, outputs, NOT_WANTED, NOT_WANTED)
+        self.run_experts(rows, truths, outputs, NO_MEMOS, NO_MEMOS)
 
     def run_late(self, rows: Floats, truths: Any, outputs: Floats, memos: Floats) -> None:
-        self.run_experts(rows, truths, outputs, NOT_WANTED, memos)
+        self.run_experts(rows, truths, outputs, NO_MEMOS, memos)
 
     def state(self) -> Arrays:
         return {"header": self.header, "scales": self.scales, "tables": self.tables, "standings": self.standings}

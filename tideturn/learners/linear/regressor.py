@@ -200,6 +200,11 @@ class LinearRegressor(LinearModel, RegressionLearner):
             self.fits = new_fits(0, 0)
         self._work = np.zeros((_SYSTEM + self.fits.shape[2], self.fits.shape[2]))
 
+    def restore(self, arrays: Arrays) -> None:
+        if not len(arrays["fits"]):  # They were given up at an earlier shape that had more slots.
+            self.fits = new_fits(0, 0)
+        super().restore(arrays)
+
     def run_experts(self, rows: Floats, targets: Floats, predictions: Floats, experts: Floats, memos: Floats) -> None:
         model = self.header, self.terms, self.scales, self.tables, self.scratch, self.standings
         _run(*model, self.target_scales, self.fits, self._work, self._said, rows, targets, predictions, experts, memos)

@@ -5,15 +5,13 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from msgspec import Meta
 
-from tideturn.learners.base import Arrays, Floats, Names, Settings, Shape, SupervisedLearner, resized
+from tideturn.learners.base import NO_MEMOS, Arrays, Floats, Names, Settings, Shape, SupervisedLearner, resized
 from tideturn.learners.neighbours.distances import CHEBYSHEV, DISTANCES
 from tideturn.learners.neighbours.relevance import LOG_WEIGHT, N_STATISTICS
 from tideturn.learners.neighbours.selecting import new_keys
 from tideturn.learners.neighbours.voting import Ballot, best_k, run_rows, share_out
 from tideturn.learners.neighbours.window import FACTOR, HEADER, REACH, Window, lay_out, spare_places
 from tideturn.learners.scaling import new_scales
-
-NO_MEMOS = np.zeros((0, 0))
 
 _NO_LABELS, _NO_TARGETS = np.zeros(0, np.int64), np.zeros(0)
 _KS = (1, 2, 4, 8, 16)
@@ -61,10 +59,6 @@ class Neighbours(SupervisedLearner):
                 "errors": np.zeros((len(self.memories), len(self.ks))),
             }
         )
-
-    @property
-    def n_experts(self) -> int:
-        return len(self.memories)
 
     @property
     def expert_names(self) -> list[str]:

@@ -101,7 +101,7 @@ def remember(window: Window, row: Floats, truth: float) -> None:
             if not window.categorical[f] and header["metric"] <= CHEBYSHEV:
                 window.frame[CENTRE, f] = window.scales[MEAN, f]
             if not window.categorical[f] and header["scaled"]:
-                window.frame[CENTRE, f], window.frame[FACTOR, f] = window.scales[MEAN, f], window.scales[INVERSE, f]
+                window.frame[FACTOR, f] = window.scales[INVERSE, f]
         lay_out(window)
 
 

@@ -58,6 +58,7 @@ class RePro(ClassLearner):
 
     settings_type = ReProSettings
     notices_changes = True
+    most_features = 2**16
 
     def __init__(self, settings: ReProSettings) -> None:
         super().__init__(settings)

@@ -52,6 +52,7 @@ class RuleClassifier(ClassLearner):
 
     settings_type = RuleSettings
     is_all_kernels = True
+    most_features, most_values = 2**15 - 1, 2**15
     notices_changes = True
 
     def __init__(self, settings: RuleSettings) -> None:

@@ -5,13 +5,13 @@ In a kernel, `tree_probabilities(nodes, shares, row, probabilities)` predicts; f
 pass `pool.nodes[slot]` and `pool.shares[slot]`. A tree stays valid however the shape grows.
 """
 
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tideturn.learners.arithmetic import n_log_n_table
 from tideturn.learners.base import Arrays, Floats, Ints, Names, Records, Shape, resized
 from tideturn.learners.compiling import entry_kernel
 from tideturn.learners.trees.c45_growing import MAX_DEPTH, OUT_OF_ROOM, Path, grow
@@ -49,7 +49,7 @@ def grow_tree(table: Table, chosen: NDArray[np.bool_] | None = None, *, pruned: 
     (n_rows, n_features), n_classes = table.rows.shape, table.n_classes
     n_codes = max([2, *table.n_values.tolist()])
     tallies = Tallies(
-        whole_terms=_whole_terms(n_rows.bit_length()),
+        whole_terms=n_log_n_table(1 << n_rows.bit_length()),
         weights=np.empty(n_rows),
         by_class=np.empty((3, n_classes)),
         by_code=np.zeros(n_codes),
@@ -127,13 +127,6 @@ class TreePool:
         sizes, nodes, shares = arrays["tree_sizes"], arrays["tree_nodes"], arrays["tree_shares"]
         for slot, (size, end) in enumerate(zip(sizes, sizes.cumsum(), strict=True)):
             self[slot] = Tree(nodes[end - size : end], shares[end - size : end])
-
-
-@functools.cache
-def _whole_terms(n_bits: int) -> Floats:
-    counts = np.arange(2.0**n_bits)
-    terms: Floats = counts * np.log2(np.maximum(counts, 1.0))
-    return terms
 
 
 @entry_kernel

@@ -1,11 +1,11 @@
 """CVFDT (Hulten, Spencer and Domingos, 2001). docs/learners/cvfdt.md lists our departures from it."""
 
-import functools
 from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta, structs
 
+from tideturn.learners.arithmetic import n_log_n_table
 from tideturn.learners.base import Arrays, ClassLearner, Floats, Ints, Names, Records, Settings, Shape
 from tideturn.learners.binning import MISSING, Codes, bin_rows, bins_state, code_bounds, new_bins, refit, resized_bins
 from tideturn.learners.trees.describing import branch_test, describe_tree
@@ -42,6 +42,7 @@ class CVFDT(ClassLearner):
 
     settings_type = CVFDTSettings
     is_all_kernels = True
+    most_values = 2**15
 
     def __init__(self, settings: CVFDTSettings) -> None:
         super().__init__(settings)
@@ -169,13 +170,6 @@ def _new_tree(header: Records, nodes: Records, max_nodes: int, shape: Shape, n_c
     )
 
 
-@functools.lru_cache(maxsize=4)
-def _n_log_n_up_to(most: int) -> Floats:
-    counts = np.arange(most + 1.0)
-    terms: Floats = counts * np.log2(np.maximum(counts, 1.0))
-    return terms
-
-
 def _new_window(rows: Floats, codes: Codes, labels: Codes, bounds: list[int], n_classes: int) -> Window:
     return Window(
         rows=rows,
@@ -183,7 +177,7 @@ def _new_window(rows: Floats, codes: Codes, labels: Codes, bounds: list[int], n_
         labels=labels,
         cell_rows=np.zeros(sum(bounds) + len(bounds), np.int32),
         first_cells=np.array([1, *(bound + 1 for bound in bounds)]).cumsum(),
-        n_log_n=_n_log_n_up_to(len(rows)),
+        n_log_n=n_log_n_table(1 + len(rows)),
         row_codes=np.zeros(len(bounds), np.int16),
         cells=np.zeros((len(bounds), 3), np.uint32),
         priors=np.zeros(len(bounds)),

@@ -98,6 +98,10 @@ class VFDT(ClassLearner):
         if n_nodes <= max_nodes and n_slots <= max_slots:
             return
         nodes = self.tree.nodes[: min(n_nodes, max_nodes)]
+        is_categorical = (nodes["feature"] != NO_FEATURE) & np.isnan(nodes["threshold"])
+        for index in np.flatnonzero(is_categorical & (nodes["heaviest_child"] < max_nodes)):
+            while nodes["first_child"][index] >= max_nodes:  # The newest branches come first, and only they go.
+                nodes["first_child"][index] = self.tree.nodes["sibling"][nodes["first_child"][index]]
         last_child = nodes["first_child"] + ~np.isnan(nodes["threshold"])
         undone = (nodes["feature"] != NO_FEATURE) & (last_child >= max_nodes)
         nodes["feature"][undone] = NO_FEATURE

@@ -12,6 +12,7 @@ _HEAVY_TAIL = 2.5  # The standard deviation, in units of the spread of the middl
 _MAX_COORDINATE = 1e100
 _COMMONEST = 3
 _ROWS_TO_SEE_A_COUNT = 30
+_UNEVENNESS = 2.6  # The mean square of the steps over their squared mean. Random arrivals give 2.
 
 # A numeric value x lies at (t - SHIFT) * GAIN, where t is x - CENTRE or, with a KNEE, asinh((x - CENTRE) / KNEE).
 # A GAIN of 0 holds a field at 0 until it has varied.
@@ -65,7 +66,9 @@ class Space:
         seen = (values == values).any(axis=1)
         chosen, values = chosen[seen], values[seen]
         scales = self._scales_of(values)
-        scales[may_be_ids[self.axes[chosen, FEATURE]] & counts_up(values), KNEE:] = 0
+        are_ids = may_be_ids[self.axes[chosen, FEATURE]] & counts_up(values)
+        if self._scaling != "none" and are_ids.sum() < len(self.axes):
+            scales[are_ids, KNEE:] = 0
         self._scales[chosen] = scales
 
     def unused_features(self) -> Ints:
@@ -137,11 +140,15 @@ def _quantiles(values: Floats, shares: list[float]) -> Floats:
 
 
 def counts_up(values: Floats) -> Any:
-    """Per field, as a row number or an epoch time does. A few falls are allowed, since the rows may be a ring."""
+    """Per field: in whole and fairly even steps, as a row number or an epoch time does, but a sorted field does not.
+
+    A few falls are allowed, since the rows may be a ring.
+    """
     steps = np.diff(values, axis=1)
-    rises, falls = (steps > 0).sum(axis=1), (steps < 0).sum(axis=1)
+    n_rises, n_falls, rises = (steps > 0).sum(axis=1), (steps < 0).sum(axis=1), np.fmax(steps, 0)
     is_whole = ~(np.floor(values) < values).any(axis=1)
-    return is_whole & (rises >= max(_ROWS_TO_SEE_A_COUNT, steps.shape[1] / 2)) & (falls < 0.05 * rises)
+    is_even = n_rises * np.square(rises).sum(axis=1) <= _UNEVENNESS * np.square(rises.sum(axis=1))
+    return is_whole & is_even & (n_rises >= max(_ROWS_TO_SEE_A_COUNT, steps.shape[1] / 2)) & (n_falls < 0.05 * n_rises)
 
 
 def _dimension_words(categories: Any, recent_codes: Floats) -> list[Any]:

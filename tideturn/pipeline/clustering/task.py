@@ -101,7 +101,7 @@ class Clustering(Task):
         self.shape = shape
         self.space.reshape(shape)
         features, declared = self.schema.features, self.spec.declared_fields
-        self._may_be_ids = np.array([len(features) > 1 and name not in declared for name in features], bool)
+        self._may_be_ids = np.array([name not in declared for name in features], bool)
         added = len(shape.n_values) - self._recent.shape[1]
         self._recent = np.pad(self._recent, ((0, 0), (0, added)), constant_values=np.nan)
         self._view = widened(self._view, len(self.space.axes))
