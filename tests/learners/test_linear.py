@@ -8,6 +8,7 @@ from tests.kit import run_learner, shaped_learner
 from tideturn import Classifier, Regressor
 from tideturn.learners.base import NO_MEMOS, UNLABELLED, Shape
 from tideturn.learners.linear.model import SHARE
+from tideturn.learners.registry import create_learner
 
 X, Y = [[7], [3], [4], [6], [10], [9]], [276, 43, 82, 136, 417, 269]
 
