@@ -17,6 +17,7 @@ from tideturn.pipeline.derived import derive
 from tideturn.pipeline.spec import Spec
 
 _FEW_VALUES = 64
+_FLOAT = np.dtype(np.float64)
 
 
 class ColumnReader:
@@ -47,7 +48,8 @@ class ColumnReader:
         _, names, keys = self._features(tuple(columns))
         cells = np.empty((n_rows, len(names)))
         for position, name in enumerate(names):
-            cells[:, position] = self._cells(columns[name])
+            column = columns[name]
+            cells[:, position] = column if getattr(column, "dtype", None) is _FLOAT else self._cells(column)
         batch = self._batch(
             n_rows, cells.ravel(), keys, labels, lambda row: ((name, columns[name][row]) for name in names)
         )

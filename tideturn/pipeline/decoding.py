@@ -73,10 +73,12 @@ class MessageReader:
 
     def _read_table(self, rows: list[Any]) -> Batch:
         values: list[Any] = functools.reduce(operator.iadd, map(msgspec.structs.astuple, rows), [])
-        columns: dict[Any, Any] = {}
+        width, others, zeros = len(self._keys), {}, [0.0] * len(rows)
         for position, (key, only_numbers) in enumerate(self._keys.items()):
-            column = values[position :: len(self._keys)]
-            columns[key] = packed(column) if only_numbers else column
+            if not only_numbers:
+                others[key], values[position::width] = values[position::width], zeros
+        # Packed in the order in which they lie in memory, which matters where rows are wide.
+        columns: dict[Any, Any] = dict(zip(self._keys, packed(values).reshape(-1, width).T, strict=True)) | others
         batch = self._columns.read_columns(len(rows), columns, columns.get(self._spec.target))
         batch.ids = columns.get(self._spec.id)
         return batch
