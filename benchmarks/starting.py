@@ -45,7 +45,7 @@ def main():
             timing.print_row(name, f"{seconds:.2f}", f"{megabytes:.0f}")
 
         timing.print_row("Whole process", "Seconds", "Peak MB", heading=True)
-        show("`--help`", [*OURS, "--help"])
+        timing.print_row("`--help`", f"{measured([*OURS, '--help'])[0]:.2f}", "")  # Its peak would be this process's.
         for learner, verb in (("vfdt", "evaluate"), ("auto", "evaluate"), ("clustream", "cluster")):
             empty = os.environ | {"NUMBA_CACHE_DIR": str(Path(folder, learner))}
             show(

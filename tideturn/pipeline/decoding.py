@@ -87,7 +87,7 @@ class MessageReader:
         keys = dict(self._keys)
         for record in records:
             for key, value in record.items():
-                keys[key] = type(value) in (float, int) and keys.get(key, self._spec.is_feature(key))
+                keys[key] = type(value) in (float, int) and (keys[key] if key in keys else self._spec.is_feature(key))
         if keys == self._keys:
             return
         self._keys, self._decode_row = {}, None
