@@ -55,7 +55,8 @@ def _river_seconds(name, shape, path):
 
 @functools.cache
 def _moa_seconds(name, shape):
-    task = f"EvaluatePrequential -l moa.{name} -s (ArffFileStream -f {_arff(shape)}) -t {_PEER_SECONDS} -f 100000000"
+    every = 50_000 // shape.n_features  # Stopped by its time limit, it gives only the samples that it has taken.
+    task = f"EvaluatePrequential -l moa.{name} -s (ArffFileStream -f {_arff(shape)}) -t {_PEER_SECONDS} -f {every}"
     output, seconds = timed("java", "-cp", timing.moa_jar(), "moa.DoTask", task)
     n_done, running_seconds = list(csv.reader(output.strip().splitlines()))[-1][:2]
     return _carried_forward(shape, seconds, float(n_done), float(running_seconds))
