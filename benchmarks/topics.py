@@ -8,7 +8,6 @@ import sys
 import tempfile
 import threading
 import time
-import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +38,7 @@ class Bench:
         self.producer.flush()
 
     @contextlib.contextmanager
-    def worker(self, kind, n_partitions=1, options=()):
+    def worker(self, kind, n_partitions=1):
         """A started worker that has answered a few rows, its input topic, and a reader of its output."""
         name = next(self.names)
         sink = f"{name}.predictions"
@@ -51,7 +50,7 @@ class Bench:
             config = self.folder / f"{name}.toml"
             keys = f'input = "{name}"\ntarget = "label"\nlearner = "{self.learner}"\n'
             config.write_text(f'broker = "{self.broker}"\n[pipelines.{name}]\n{keys}')
-            command = [sys.executable, "-m", "tideturn", "worker", config, "--data-dir", self.folder / name, *options]
+            command = [sys.executable, "-m", "tideturn", "worker", config, "--data-dir", self.folder / name]
         else:
             command = [PEERS / "bin/python", "-m", "benchmarks.peer_workers", kind, self.broker, name, sink]
         with contextlib.chdir(self.folder), tethered(command, self.folder / f"{name}.log", _ENVIRONMENT) as child:
@@ -84,20 +83,6 @@ class Bench:
                 rates[kind] = max(rates.get(kind, 0), n_rows / self.drain_backlog(*worker, n_rows))
         for kind, rate in rates.items():
             print(f"{kind}: {rate:,.0f} rows per CPU second; tideturn is {rates['tideturn'] / rate:.1f}x")
-
-    def metrics(self, n_rows, n_rounds=12):
-        """Two workers take turns, so that both meet the same machine. One is scraped every 5 s of its work."""
-        port, spent, due = free_port(), [[], []], 0.0
-        with self.worker("tideturn") as plain, self.worker("tideturn", options=["--metrics-port", str(port)]) as read:
-            for _ in range(n_rounds):
-                for worker, times in zip((plain, read), spent, strict=True):
-                    times.append(self.drain_backlog(*worker, n_rows // 2))
-                while sum(spent[1]) > due:
-                    before, due = cpu_seconds(read[0]), due + 5
-                    urllib.request.urlopen(f"http://{HOST}:{port}/metrics").read()
-                    spent[1][-1] += cpu_seconds(read[0]) - before
-        costs = np.divide(*spent[::-1]) - 1
-        print(f"metrics add {costs.mean():.1%} to a row's time, give or take {costs.std() / n_rounds**0.5:.1%}")
 
     def partitions(self, n_rows):
         for n_partitions in (1, 64):
