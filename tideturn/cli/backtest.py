@@ -39,14 +39,15 @@ class Backtest:
         stores = [results.enter_context(closing(Store(folder / name))) for name in ("model", "joiner")]
         pipeline = Pipeline(shared_spec(spec)) if spec.group_by else self._pipeline
         server, joiner, n_accepted = Server(spec, pipeline, stores[0]), Joiner(stores[1]), 0
-        history = History(pipeline, server.totals())
+        histories = [History(pipeline, server.totals())] if results.outputs.report else []
         for parcel in self._joined(joiner, rows, labels) if joins else self._routed(rows, False):
             served = server.serve(parcel)
             n_accepted += len(served.predictions)
             results.add_rejections("Row", [(rejection.offset, rejection.fault) for rejection in served.rejected])
             results.add_predictions(b"\n".join([*served.predictions, b""]))
             results.add_changes(b"\n".join([*(message for *_, message in served.changes), b""]))
-            history.note(server.totals())
+            for history in histories:
+                history.note(server.totals())
             for store in stores:
                 if store.is_full:
                     store.flush()
@@ -57,7 +58,7 @@ class Backtest:
         report = pipeline.report() | {"state_bytes": state_bytes(pipeline.state())}
         report |= {key: report[key] + self._n_unrouted for key in ("rows", "rejected")}
         report |= fleet_report(spec, server.fleet.counts) if server.fleet else {"labels": joiner.counts}
-        return [report], [history]
+        return [report], histories
 
     def _routed(self, file: RowFile, from_labels: bool) -> Iterator[Any]:
         router, done = Router(self._spec, self._routing, from_labels, 0, 1, 1), 0

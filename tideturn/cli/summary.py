@@ -26,14 +26,14 @@ PREDICTOR_NAMES = {
 }
 _SCORES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "accuracy": ("accuracy", percent),
-    "majority_accuracy": (f"{BASELINE} the majority", percent),
-    "last_label_accuracy": (f"{BASELINE} the last label", percent),
+    "majority_accuracy": (f"  {PREDICTOR_NAMES['majority']}", percent),
+    "last_label_accuracy": (f"  {PREDICTOR_NAMES['last_label']}", percent),
     "balanced_accuracy": ("balanced accuracy", percent),
     "kappa": ("kappa", figure),
     "log_loss": ("log-loss", figure),
     "mae": ("MAE", figure),
-    "mean_mae": (f"{BASELINE} the mean", figure),
-    "last_value_mae": (f"{BASELINE} the last value", figure),
+    "mean_mae": (f"  {PREDICTOR_NAMES['mean']}", figure),
+    "last_value_mae": (f"  {PREDICTOR_NAMES['last_value']}", figure),
     "rmse": ("RMSE", figure),
     "r2": ("R²", figure),
     "sse": ("SSE", figure),
