@@ -42,9 +42,9 @@ def decode_commit(value: bytes, topics: Topics) -> Commit:
         commit = msgspec.json.decode(value, type=Commit)
     except msgspec.DecodeError as error:
         raise StateError(f"the last record in {topics.commits} is not a commit record ({error})") from None
-    if commit.format_version != FORMAT_VERSION:
+    if not 1 <= commit.format_version <= FORMAT_VERSION:
         raise StateError(f"it has format version {commit.format_version}, which needs a newer tideturn")
-    return commit
+    return msgspec.structs.replace(commit, format_version=FORMAT_VERSION)  # Format 2 only adds fields with defaults.
 
 
 class Send(NamedTuple):

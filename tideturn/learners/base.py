@@ -17,6 +17,7 @@ Arrays = dict[str, NDArray[Any]]
 UNLABELLED = -1
 # The code of every category that has none of its own: unseen so far, or too rare for a full dictionary.
 OTHER = 0
+STALE = 1 << 40  # The greatest age of a label, in rows. After `fit`, every label is this old.
 NO_MEMOS: Floats = np.zeros((0, 0))  # Where labels come at once, or a part's opinions are not wanted.
 
 
@@ -98,6 +99,10 @@ class SupervisedLearner(Learner):
     notices_changes: ClassVar[bool] = False
     # If so, `run` does nothing with a row but call each `row_kernel`, unless one returns something unusual.
     is_all_kernels: ClassVar[bool] = False
+    # If so, the pipeline sets `label_ages` before each call to `run` or `run_late`. For each of the call's rows, it has
+    # the number of unlabelled rows since the latest labelled one. It is empty where there is no pipeline.
+    leans_on_recent_labels: ClassVar[bool] = False
+    label_ages: Ints = np.zeros(0, np.int64)
 
     def changes(self, names: Callable[[], Names]) -> list[Change]:
         """Those of the latest call to `run`, in row order. They are no part of the state."""

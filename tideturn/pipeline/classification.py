@@ -142,7 +142,7 @@ class Classification(Supervised):
     def _blank_outputs(self, n_rows: int) -> Floats:
         return np.zeros((n_rows, len(self._classes)))
 
-    def _run(self, rows: Rows, outputs: Floats, memos: Floats | None) -> None:
+    def _call_learner(self, rows: Rows, outputs: Floats, memos: Floats | None) -> None:
         if memos is None and self._classes:
             self.learner.run(rows.features, rows.labels, outputs)
         elif memos is not None and self._classes:

@@ -10,11 +10,12 @@ from tideturn.errors import BadRecordError, StateError, TideturnError
 from tideturn.pipeline.batch import Batch
 from tideturn.pipeline.classification import Classification
 from tideturn.pipeline.clustering.task import Clustering
+from tideturn.pipeline.migration import migrated
 from tideturn.pipeline.records import RecordReader
 from tideturn.pipeline.regression import Regression
 from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec, resolve
-from tideturn.pipeline.state import State, state_bytes
+from tideturn.pipeline.state import FORMAT_VERSION, State, state_bytes
 from tideturn.pipeline.supervised import Supervised
 from tideturn.pipeline.task import Answers, Event, Task
 from tideturn.pipeline.transforms import Transforms
@@ -148,13 +149,13 @@ class Pipeline:
             "task": self.task.state(),
             "learner": self.task.learner.state(),
         }
-        return State({"spec": self.spec, "schema": words, **counts}, arrays)
+        return State({"format_version": FORMAT_VERSION, "spec": self.spec, "schema": words, **counts}, arrays)
 
     @classmethod
     def restore(cls, state: State, options: dict[str, Any], exempt: Sequence[str] = ()) -> Self:
         """The pipeline that was saved. `options` may repeat its spec but not contradict it."""
         try:
-            return cls._restore(*state, options, exempt)
+            return cls._restore(*migrated(state), options, exempt)
         except TideturnError:
             raise
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, MemoryError) as error:

@@ -117,7 +117,7 @@ class Regression(Supervised):
     def _blank_outputs(self, n_rows: int) -> Floats:
         return np.full((n_rows, 1), np.nan)
 
-    def _run(self, rows: Rows, outputs: Floats, memos: Floats | None) -> None:
+    def _call_learner(self, rows: Rows, outputs: Floats, memos: Floats | None) -> None:
         if memos is None:
             self.learner.run(rows.features, rows.targets, outputs)
         else:

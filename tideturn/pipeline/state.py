@@ -20,7 +20,7 @@ import xxhash
 from tideturn.errors import StateError
 from tideturn.learners.base import Arrays
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SEGMENT_BYTES = 256 * 1024  # Well under Kafka's default limit on a message.
 
 _MANIFEST_ENTRY = "manifest.json"
@@ -82,7 +82,7 @@ def unpack(manifest_json: bytes, read_segment: Callable[[str], bytes]) -> State:
 
     try:
         version = msgspec.json.decode(manifest_json, type=_Version).format_version
-        if version != FORMAT_VERSION:
+        if not 1 <= version <= FORMAT_VERSION:
             raise StateError(f"it has format version {version}, which needs a newer tideturn")
         manifest = msgspec.json.decode(manifest_json, type=Manifest)
         n_segments = len(manifest.facts) + sum(len(s) for owned in manifest.arrays.values() for s in owned.values())

@@ -10,6 +10,7 @@ import numpy as np
 
 from tideturn.learners.base import UNLABELLED, Arrays, Change, Floats, Shape, SupervisedLearner, resized
 from tideturn.pipeline.changes.monitor import Monitor
+from tideturn.pipeline.label_age import LabelAge
 from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec
 from tideturn.pipeline.task import Answers, Event, Task
@@ -25,6 +26,7 @@ class Supervised(Task):
     def __init__(self, spec: Spec, schema: Schema, partition: int) -> None:
         super().__init__(spec, schema, partition)
         self.monitor = Monitor(spec, schema)
+        self.label_age = LabelAge()
         self._wait = spec.label_delay or spec.horizon
         self._is_late = bool(self._wait) or spec.late_labels
         # A ring of the waiting rows, each with what was said of it at the time.
@@ -42,8 +44,7 @@ class Supervised(Task):
         """[row, class or 1], holding what stands for no answer."""
 
     @abstractmethod
-    def _run(self, rows: Rows, outputs: Floats, memos: Floats | None) -> None:
-        """Call the learner."""
+    def _call_learner(self, rows: Rows, outputs: Floats, memos: Floats | None) -> None: ...
 
     @abstractmethod
     def _answers(self, outputs: Floats) -> Any: ...
@@ -66,9 +67,19 @@ class Supervised(Task):
             waiting["memos"] = resized(waiting["memos"], self._wait, self.learner.memo_width)
 
     def predict(self, rows: Rows, into: Any = None) -> Any:
+        return self._test_then_train(rows, into, in_stream=False)
+
+    def _run(self, rows: Rows, outputs: Floats, memos: Floats | None, in_stream: bool = True) -> None:
+        if self.learner.leans_on_recent_labels:
+            self.learner.label_ages = self.label_age.of_rows(rows.labels, in_stream)
+        self._call_learner(rows, outputs, memos)
+
+    def _test_then_train(self, rows: Rows, into: Any, in_stream: bool = True) -> Any:
+        """Predict each row, and then learn it if it has a label."""
         answers = self._answers(self._blank_outputs(len(rows.labels))) if into is None else into
         is_late = self._is_late and not (rows.labels != UNLABELLED).any()
-        self._run(rows, answers.outputs, np.zeros((len(rows.labels), self.learner.memo_width)) if is_late else None)
+        memos = np.zeros((len(rows.labels), self.learner.memo_width)) if is_late else None
+        self._run(rows, answers.outputs, memos, in_stream)
         answers.decide()
         return answers
 
@@ -77,7 +88,7 @@ class Supervised(Task):
             return self._learn_late(rows)
         if self.spec.late_labels and not (rows.labels != UNLABELLED).any():
             return self._hold(rows, answered), []
-        answers = self.predict(rows, into)  # With labels, the same kernel learns too.
+        answers = self._test_then_train(rows, into)
         answers = answers if answered is None else answered
         self._score(rows, answers)
         return answers, self.monitor.watch(rows, answers, self._noticed(1))
@@ -86,7 +97,8 @@ class Supervised(Task):
         unlabelled = _unlabelled(rows.features)
         if self.spec.late_labels:
             return self._hold(unlabelled, answered), []
-        answers = self.predict(unlabelled, into) if answered is None else answered
+        answers = self._test_then_train(unlabelled, into)
+        answers = answers if answered is None else answered
         if self.spec.horizon:
             return answers, []
         self._score(rows, answers)
@@ -124,11 +136,12 @@ class Supervised(Task):
         return cast(Answers, answers)
 
     def state(self) -> Arrays:
-        return _prefixed("monitor", self.monitor.state()) | _prefixed("waiting", self._waiting)
+        return _prefixed("monitor", self.monitor.state()) | _prefixed("waiting", self._waiting) | self.label_age.state()
 
     def restore(self, arrays: Arrays) -> None:
         self.monitor.restore(_unprefixed("monitor", arrays))
         self._waiting = _unprefixed("waiting", arrays)
+        self.label_age.restore(arrays)
 
     def _noticed(self, calls_per_row: int) -> list[Change] | None:
         if not self.learner.notices_changes:

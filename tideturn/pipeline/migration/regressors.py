@@ -1,0 +1,7 @@
+"""Format 1 of the regressors."""
+
+from tideturn.pipeline.state import State
+
+
+def migrate(state: State) -> None:
+    """Add or replace entries of the state's dicts."""
