@@ -43,7 +43,7 @@ def test_a_bad_row_raises_and_says_what_was_kept():
         (lambda: Classifier("vfdt", grace_priod=1), "did you mean 'grace_period'"),
         (lambda: Classifier("vfdt", delta=2), "delta"),
         (lambda: Classifier().partial_fit([[1], [2]], [1]), "2 rows, but y has 1"),
-        (lambda: Classifier().predict(np.zeros(3)), "2 dimension"),
+        (lambda: Classifier().fit(np.zeros(3), [0, 1, 0]), "2 dimension"),
     ],
 )
 def test_a_mistake_names_its_cause(call, cause):

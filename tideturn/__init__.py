@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tideturn.errors import BadRecordError, ConfigError, StateError, TideturnError
+from tideturn.errors import BadRecordError, ConfigError, DataError, StateError, TideturnError
 
 if TYPE_CHECKING:
     from tideturn.api import Classifier, Clusterer, Regressor, load
@@ -12,6 +12,7 @@ __all__ = [
     "Classifier",
     "Clusterer",
     "ConfigError",
+    "DataError",
     "Regressor",
     "StateError",
     "TideturnError",

@@ -18,6 +18,10 @@ class ConfigError(TideturnError, ValueError):
     """A wrong option, setting or config key."""
 
 
+class DataError(TideturnError, ValueError):
+    """An `X` or `y` of the wrong shape, or with the wrong columns."""
+
+
 class StateError(TideturnError):
     """A model file or checkpoint that cannot be read."""
 

@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -10,7 +11,7 @@ import pytest
 
 from tests.kit import Driver, command, json_lines, records_of
 from tideturn import Classifier
-from tideturn.cli.files import RowFile
+from tideturn.formats.files import RowFile
 from tideturn.generators import Stream
 
 N_ROWS = 1500
@@ -67,6 +68,15 @@ SPELLINGS = {
     "trailing delimiters": lambda text: with_lines(text, lambda header, rows: [header, *(f"{r}," for r in rows)]),
     "lower-case markers": lambda text: text.replace("\n,", "\nn/a,"),
     "spaces": lambda text: text.replace(",", ", "),
+    "spreadsheet errors": lambda text: text.replace("\n,", "\n#DIV/0!,"),
+    "database nulls": lambda text: text.replace("\n,", "\n\\N,"),
+    "python's none": lambda text: text.replace("\n,", "\nNone,"),
+    "units": lambda text: with_lines(text, lambda header, rows: [header, "kg,-,,,,", *rows]),
+    "totals": lambda text: text + "Total,123456,,,,750\n",
+    "dollars": lambda text: re.sub(r"(?m)^([\d.]*),([\d.]+),", lambda m: f'{m[1]},"${float(m[2]):,}",', text),
+    "pandas' saved index": lambda text: with_lines(
+        text, lambda header, rows: [f"Unnamed: 0,{header}", *(f"{i},{row}" for i, row in enumerate(rows))]
+    ),
     "question marks": lambda text: text.replace("\n,", "\n?,"),
 }
 
@@ -156,7 +166,11 @@ def test_a_config_is_backtested_and_the_report_agrees_with_the_files(tmp_path, r
         (b"x,label\n" + b"".join(b"1,%d.37\n" % n for n in range(99)), [], "continuous"),
         (b"x,label\n" + b"".join(b"1,%d\n" % n for n in range(99)), [], "continuous"),
         (b"", [], "empty"),
-        (b"@relation r\n@attribute x numeric\n@attribute label {a}\n@data\n{0 1, 1 a}\n", [], "sparse"),
+        (b"@relation r\n@attribute x relational\n@data\n", [], "relational"),
+        (b"at,label\n01/02/2018,a\n02/02/2018,b\n", ["--time", "at"], "time_format"),
+        (b"at,label\n45292.5,a\n", ["--time", "at"], "time_format"),
+        (b"at,label\n1,a\n", ["--time", "at", "--set", "time_format=%H"], "with a year"),
+        (b"PK\x03\x04 cut short", [], "cannot read"),
         (b"@relation r\n@attribute x numeric\n", [], "no @data"),
         (b"x,label\n", [], "no rows"),
         (b"x,x,label\n1,2,a\n", [], "two columns"),
@@ -184,10 +198,7 @@ def test_a_mistake_gets_a_plain_message_and_status_2(tmp_path, monkeypatch, cont
 
 def test_a_row_of_units_is_pointed_out(tmp_path, clean):
     (tmp_path / "in.csv").write_text(with_lines(clean, lambda header, rows: [header, "kg,,,,,", *rows]))
-    assert (
-        "'x1' is read as categories because it began with 'kg'"
-        in command("evaluate", tmp_path / "in.csv", "--target", "label").err
-    )
+    assert "line 2 holds units" in command("evaluate", tmp_path / "in.csv", "--target", "label").err
 
 
 def test_a_quoted_arff_value_may_hold_commas_and_quotes(tmp_path):

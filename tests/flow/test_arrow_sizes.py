@@ -21,7 +21,7 @@ def test_the_expanded_size_is_that_of_the_buffers(codec):
 
 
 def test_a_small_message_that_would_expand_past_the_limit_is_refused_unexpanded(monkeypatch):
-    assert len(arrow_table(stream(pa.table({"x": np.zeros(10)}), "zstd"))) == 10
+    assert len(arrow_table(stream(pa.table({"x": np.zeros(10)}), "zstd"), ())) == 10
     message = stream(pa.table({"x": np.zeros(10_000_000)}), "zstd")
     monkeypatch.setattr(pa.ipc, "open_stream", lambda _: pytest.fail("it was expanded"))
-    assert len(message) < 100_000 and arrow_table(message) is None
+    assert len(message) < 100_000 and arrow_table(message, ()) is None

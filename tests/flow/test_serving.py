@@ -47,12 +47,12 @@ def test_late_lessons_teach_the_same_model_and_score_what_was_said_at_the_time(s
         oracle.send([records[row] | {"label": labels[row]} for row in due])
         store.flush()
         server = Server.restore(from_bytes(to_bytes(server.state())), {}, store)
-    assert server.pipeline.report()["accuracy"] == np.mean([said[row] == labels[row] for row in range(due.stop)])
+    assert server.pipeline.report()["accuracy"] == np.mean([said[row] == labels[row] for row in range(400, due.stop)])
 
 
 def test_a_large_answer_is_split_and_an_odd_arrow_message_is_set_aside():
     rows, server = [{"x": row, "label": f"class {row % 40}"} for row in range(3000)], Server.create(OPTIONS, 0, None)
-    never = arrow_message(pa.table({"at": pa.array([2**63 - 1], pa.timestamp("us"))}))
+    never = arrow_message(pa.table({"at": pa.array([[2**63 - 1]], pa.list_(pa.timestamp("us")))}))
     served = server.serve(parcel([rows, never]))
     assert max(map(len, served.predictions)) < 1e6 and sum(len(json.loads(part)) for part in served.predictions) == 3000
     assert [rejection.value for rejection in served.rejected] == [never]

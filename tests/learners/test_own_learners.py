@@ -93,3 +93,27 @@ def test_a_stored_model_alone_runs_no_code(tmp_path):
 def test_a_mistake_names_its_cause(call, cause):
     with pytest.raises(tideturn.TideturnError, match=cause):
         call()
+
+
+class Echo:
+    """A River model that keeps what it was taught."""
+
+    def __init__(self):
+        self.seen = []
+
+    def learn_one(self, x, y):
+        self.seen.append((x, y))
+
+    def predict_one(self, x):
+        return None
+
+
+@pytest.mark.parametrize("delay", [0, 300])
+def test_a_river_model_gets_the_real_values_of_text_and_of_rare_categories(delay):
+    records = [{"text": f"{'word ' * 30}{row}", "zip": 1000 + row, "x": 0.5} for row in range(900)]
+    driver = Driver(learner=f"{__name__}:Echo", categorical=["zip"], label_delay=delay)
+    for first in range(0, len(records), 200):
+        driver.send([record | {"label": "a"} for record in records[first : first + 200]])
+        driver.save_and_load()
+    expected = [(record | {"zip": str(record["zip"])}, "a") for record in records]
+    assert driver.pipeline.task.learner._model.seen == expected[: len(records) - delay]

@@ -104,7 +104,7 @@ def test_a_label_delay_equals_predicting_now_and_learning_later(delay):
             model.learn_one(records[row - delay], labels[row - delay])
     late = Classifier("vfdt", label_delay=delay)
     assert late.test_then_train(records, labels).tolist() == expected
-    assert late.report()["accuracy"] == np.mean(np.array(expected) == labels)
+    assert late.report()["accuracy"] == np.mean((np.array(expected) == labels)[delay + 1 :])
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,8 @@ def kinds(driver):
         (b"[1, 2]", "not_an_object", "[1, 2]"),
         (b'"text"', "not_an_object", "text"),
         ({"x": "high"}, "not_a_number", "'x' is numeric, but holds 'high'"),
-        ({"x": True}, "not_a_number", "True"),
+        ({"x": "1,234"}, "not_a_number", "set `decimal`"),
+        ({"fresh": "1,234"}, "not_a_number", "set `decimal`"),
         ({"x": float("inf")}, "out_of_range", "infinite"),
         ({"fresh": "-Infinity"}, "out_of_range", "'fresh'"),
         (b'{"x": 1e999}', "out_of_range", "'x'"),
@@ -40,8 +41,6 @@ def kinds(driver):
         (b'{"a":' + b"[" * 100_000, "too_deep", "16"),
         ({"v": [0] * 2000}, "too_many_features", "max_features"),
         ({"a.b": 1, "a": {"b": 2}}, "duplicate_field", "a.b"),
-        ({"label": {"a": 1}}, "unsupported_value", "target"),
-        ({"label": float("inf")}, "out_of_range", "target"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -143,7 +142,8 @@ def test_any_input_is_answered_or_rejected_alike_as_a_table_and_as_dicts(message
         tables.send([message])
         dicts.reader = MessageReader(dicts.pipeline.spec)  # A new reader knows no table.
         dicts.send([message])
-    assert len(tables.predictions) + len(tables.rejected) == 2 * len(messages)
+    settled = {message["offset"] for message in tables.predictions} | {offset for offset, _, _ in tables.rejected}
+    assert settled == set(range(2 * len(messages)))
     assert (tables.predictions, tables.rejected) == (dicts.predictions, dicts.rejected)
     assert tables.fingerprint() == dicts.fingerprint()
     tables.save_and_load()

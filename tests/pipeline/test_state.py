@@ -52,7 +52,7 @@ def test_a_damaged_model_file_is_refused_or_reads_the_same(driver, tmp_path):
 def test_a_newer_format_and_a_changed_segment_are_refused(driver):
     manifest, segments = pack(driver.pipeline.state())
     with pytest.raises(tideturn.StateError, match="newer"):
-        unpack(manifest.replace(b'"format_version":1', b'"format_version":99'), segments.__getitem__)
+        unpack(manifest.replace(b'"format_version":2', b'"format_version":99'), segments.__getitem__)
     with pytest.raises(tideturn.StateError, match="checksum"):
         unpack(manifest, lambda name: segments[name] + b" ")
 

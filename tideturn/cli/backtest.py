@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 
-from tideturn.cli.files import RowFile
 from tideturn.cli.history import History
 from tideturn.cli.results import Results
 from tideturn.errors import ConfigError, TideturnError
@@ -20,6 +19,7 @@ from tideturn.flow.parcels import Arrival, Entry, Parcel, Routing
 from tideturn.flow.routing import Router, Source
 from tideturn.flow.serving import Server, fleet_report
 from tideturn.flow.store import Store
+from tideturn.formats.files import RowFile
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.state import state_bytes
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tideturn.cli.files import RowFile
 from tideturn.cli.history import History
 from tideturn.cli.results import Results
 from tideturn.errors import ConfigError, unknown_name
+from tideturn.formats.files import RowFile
 from tideturn.learners.registry import learner_type
 from tideturn.pipeline.batch import Batch
 from tideturn.pipeline.core import Pipeline
@@ -58,7 +58,7 @@ def replay(
     for batch in _cut_where_due(batches, histories[0]) if histories else batches:
         offsets = range(pipeline.rows, pipeline.rows + len(batch))
         outcome = pipeline.process(batch)
-        n_accepted += len(batch) - len(outcome.rejected)
+        n_accepted += sum(len(answers) for _, answers in outcome.answers)
         results.add_rejections("Row", [(offsets[row] - first_row, fault) for row, fault in outcome.rejected])
         if results.outputs.predictions:
             results.add_predictions(prediction_lines(batch, outcome, 0, offsets))

@@ -21,7 +21,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-File = Annotated[Path, Argument(help="CSV, TSV, ARFF, JSON Lines or Parquet, perhaps gzipped; - is standard input")]
+File = Annotated[
+    Path, Argument(help="CSV, ARFF, JSON Lines, Parquet or a workbook, perhaps compressed; - is standard input")
+]
 ConfigFile = Annotated[Path, Argument(help="The TOML config")]
 Encoding = Annotated[str | None, Option(help="The file's encoding, if not UTF-8")]
 Decimal = Annotated[str | None, Option(help="The file's decimal mark, if its numbers leave that open")]
@@ -137,11 +139,11 @@ def feed(
     """Send a file's rows to a topic, one JSON message each."""
     from tideturn.cli.console import run_with_kafka
     from tideturn.cli.feed import feed
-    from tideturn.cli.files import RowFile
+    from tideturn.cli.reading import open_rows
     from tideturn.config import load_broker
 
     sent = run_with_kafka(
-        feed(RowFile(file, encoding, decimal).messages(), load_broker(config, broker), topic, partitions, rate)
+        feed(open_rows(file, encoding, decimal).messages(), load_broker(config, broker), topic, partitions, rate)
     )
     print(f"Sent {sent:,} row{'s' * (sent != 1)} to {topic}.")
 
@@ -176,7 +178,7 @@ def evaluate(
     encoding: Encoding = None,
     decimal: Decimal = None,
 ) -> None:
-    from tideturn.cli.files import RowFile
+    from tideturn.cli.reading import open_rows
     from tideturn.cli.replaying import pipeline_options, replay_and_print
     from tideturn.cli.results import Outputs
 
@@ -187,13 +189,13 @@ def evaluate(
         "categorical": categorical,
         "numeric": numeric,
     }
-    given |= {"id": id_column, "time": time, "labels": labels and "file"}
+    given |= {"id": id_column, "time": time, "labels": labels and "file", "decimal": decimal}
     options, routing = pipeline_options(given | {"label_delay": label_delay}, settings or [], config, pipeline)
     if context.info_name == "cluster" and options.setdefault("task", "clustering") != "clustering":
         raise ConfigError(f"the task is {options['task']}, so use `tideturn evaluate`")
     outputs = Outputs(predictions, changes, save, report)
     outputs.check([file, labels, config], load)
-    files = [RowFile(path, encoding, decimal) for path in (file, labels) if path]
+    files = [open_rows(path, encoding, decimal) for path in (file, labels) if path]
     replay_and_print(files, options, routing, learners or [], horizon, load, outputs, as_json)
 
 

@@ -7,12 +7,12 @@ import msgspec
 
 from tideturn.cli.console import announce_compiling
 from tideturn.cli.evaluate import horizon_query, open_pipelines, replay
-from tideturn.cli.files import RowFile, as_sent
 from tideturn.cli.results import Outputs, Results
 from tideturn.cli.summary import print_comparison, print_report
 from tideturn.config import load_pipeline_config, typed_value
 from tideturn.errors import ConfigError
 from tideturn.flow.parcels import Routing
+from tideturn.formats.files import RowFile, as_sent
 from tideturn.learners.registry import validated
 from tideturn.pipeline.spec import Spec
 
@@ -66,6 +66,12 @@ def replay_and_print(
     query, spec = horizon_query(pipelines[0], horizon), pipelines[0].spec
     if spec.target is None and spec.task != "clustering":
         raise ConfigError("name the column that holds the label with --target")
+    time_format, declared = files[0].survey(spec, list(pipelines[0].schema.features))
+    shown: dict[str, Any] = {"time_format": time_format} if time_format else {}
+    if is_staged and not load:  # The stages pass rows on as JSON, which declares no types.
+        shown["categorical"] = spec.categorical | (declared - spec.numeric - spec.features.keys())
+    if shown:
+        pipelines = open_pipelines(options | shown, learners, load)
     with Results(outputs) as results:
         if is_staged:
             from tideturn.cli.backtest import Backtest

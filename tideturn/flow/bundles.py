@@ -2,14 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgspec
 
 from tideturn.flow.arrow_sizes import expanded_bytes
 from tideturn.pipeline.batch import Coded
-from tideturn.pipeline.columns import is_flat
 from tideturn.pipeline.messages import encode_lines
 
 MAX_BUNDLE_BYTES = 16 << 20
@@ -36,11 +35,13 @@ def json_rows(message: bytes | None) -> list[Any] | None:
     return rows if len(rows) <= MAX_BUNDLE_ROWS else None
 
 
-def arrow_table(message: bytes | None) -> Any:
+def arrow_table(message: bytes | None, named_fields: Collection[str]) -> Any:
     """None if the message is not a sound Arrow stream within the limits."""
     if not message or len(message) > MAX_BUNDLE_BYTES or not message.startswith(_ARROW_START):
         return None
     import pyarrow as pa
+
+    from tideturn.pipeline.arrow import columns_of, json_values, without_index
 
     try:
         if expanded_bytes(message) > _MAX_EXPANDED_BYTES:
@@ -51,28 +52,30 @@ def arrow_table(message: bytes | None) -> Any:
             batches.append(batch)
             # Each row may repeat the longest value of a dictionary.
             repeated = [column.dictionary for column in batch.columns if isinstance(column, pa.DictionaryArray)]
-            longest = sum(max(map(len, map(str, values.to_pylist())), default=0) for values in repeated)
+            longest = sum(max(map(len, map(str, json_values(values))), default=0) for values in repeated)
             n_rows, size = n_rows + len(batch), size + batch.get_total_buffer_size() + len(batch) * longest
             if n_rows > MAX_BUNDLE_ROWS or size > _MAX_EXPANDED_BYTES:
                 return None
         table = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
-        for position, kind in enumerate(table.schema.types):
-            if not is_flat(kind):
-                table[position].to_pylist()  # Such as a date that Python cannot hold.
+        table = without_index(table, named_fields)
+        columns_of(table)  # This fails on a value that Python cannot hold, deep inside a nested one.
     except (pa.ArrowException, OSError, ValueError, OverflowError):
         return None
     return table if n_rows and len(set(table.schema.names)) == table.num_columns > 0 else None
 
 
-def json_of_table(table: Any) -> list[bytes]:
-    return [json.dumps(row, default=str).encode() for row in table.to_pylist()]
+def read_bundle(message: bytes | None, named_fields: Collection[str]) -> Any:
+    """A list of JSON rows, an Arrow record batch, or None if the message is neither."""
+    return rows if (rows := json_rows(message)) is not None else arrow_table(message, named_fields)
 
 
-def rows_of_bundle(message: bytes | None) -> list[bytes] | None:
+def as_messages(bundle: Any) -> list[bytes]:
     """Either kind, as a JSON message for each row."""
-    if (table := arrow_table(message)) is not None:
-        return json_of_table(table)
-    return None if (rows := json_rows(message)) is None else list(map(bytes, rows))
+    if isinstance(bundle, list):
+        return list(map(bytes, bundle))
+    from tideturn.pipeline.arrow import json_of_table
+
+    return json_of_table(bundle)
 
 
 def json_answers(messages: list[Any]) -> list[bytes]:

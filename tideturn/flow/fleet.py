@@ -2,6 +2,7 @@
 
 import functools
 import io
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +13,9 @@ import xxhash
 
 from tideturn.flow.store import Store
 from tideturn.pipeline.batch import Batch
-from tideturn.pipeline.cells import CellMakers, is_missing, same_cell
+from tideturn.pipeline.cells import is_missing
 from tideturn.pipeline.core import Outcome, Pipeline
+from tideturn.pipeline.encoding import key_of
 from tideturn.pipeline.messages import prediction_messages
 from tideturn.pipeline.spec import Spec
 from tideturn.pipeline.state import State, from_bytes, state_bytes, to_bytes
@@ -77,14 +79,14 @@ class Fleet:
     def __init__(self, spec: Spec, store: Store, counts: dict[str, Any] | None) -> None:
         self._spec, self._store = spec, store
         self._members: OrderedDict[str, Member] = OrderedDict()
-        self._bytes, self._cell = 0, CellMakers(spec.missing_values).cell
+        self._bytes, self._cell = 0, spec.cell_makers().cell
         self.counts = counts or {"groups": 0, "scored": 0, "loss": 0.0, "served_by_own": 0, "changes": 0}
 
     def serve(
         self, batch: Batch, shared: Outcome, groups: Sequence[str], partition: int, offsets: Sequence[int], frozen: bool
     ) -> list[Any]:
         """A message for each row that the shared model accepted. The outcome gets the groups' events for its own."""
-        accepted = [row for first, answers in shared.answers for row in range(first, first + len(answers))]
+        accepted = shared.answered_rows
         messages = dict(
             zip(
                 accepted,
@@ -96,6 +98,7 @@ class Fleet:
         for row in accepted:
             rows_by_group.setdefault(groups[row], []).append(row)
             messages[row]["group"] = groups[row]
+        batch.labels[[row for row, _ in shared.rejected]] = math.nan  # A label that was refused teaches no model.
         shared.changes, shared.clusters, losses = [], [], {}
         for group, rows in rows_by_group.items():
             member, part = self._member(group), batch.take(rows)
@@ -103,7 +106,7 @@ class Fleet:
             outcome = member.pipeline.process(part)
             shared.changes += [(rows[i], fields | {"group": group}) for i, fields in outcome.changes]
             shared.clusters += [(rows[i], fields | {"group": group}) for i, fields in outcome.clusters]
-            own_rows = [rows[i] for first, answers in outcome.answers for i in range(first, first + len(answers))]
+            own_rows = [rows[i] for i in outcome.answered_rows]
             for row, own in zip(
                 own_rows, prediction_messages(part, outcome, partition, [offsets[r] for r in rows]), strict=True
             ):
@@ -136,7 +139,7 @@ class Fleet:
             return None
         if self._spec.task == "regression":
             return None if prediction != prediction or label != label else abs(prediction - float(label))
-        return float(not same_cell(self._cell(prediction), label))
+        return float(key_of(self._cell(prediction)) != key_of(label))
 
     def _member(self, group: str) -> Member:
         if group not in self._members:

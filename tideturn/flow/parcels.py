@@ -71,14 +71,6 @@ class Arrival(msgspec.Struct):
     entries: list[Entry]
 
 
-def field_of(record: dict[str, Any], name: str | None) -> Any:
-    """The value under a name that may be dotted."""
-    if name is None or name in record:
-        return record.get(name)  # type: ignore[arg-type]
-    head, _, rest = name.partition(".")
-    return field_of(record[head], rest) if rest and type(record.get(head)) is dict else None
-
-
 def as_text(value: Any) -> str | None:
     """An id or a group. 17, 17.0 and "17" are the same one."""
     if type(value) is float:

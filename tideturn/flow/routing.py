@@ -5,16 +5,15 @@ from collections.abc import Iterator, Sequence
 from itertools import repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
-from zoneinfo import ZoneInfo
 
 from tideturn.errors import BadRecordError, quoted
-from tideturn.flow.bundles import rows_of_bundle
+from tideturn.flow.bundles import as_messages, read_bundle
 from tideturn.flow.fleet import partition_of_group
-from tideturn.flow.parcels import Arrival, Entry, Parcel, Routing, as_text, field_of
-from tideturn.pipeline.cells import CellMakers, is_missing
+from tideturn.flow.parcels import Arrival, Entry, Parcel, Routing, as_text
+from tideturn.pipeline.cells import is_missing
 from tideturn.pipeline.decoding import decode_all
+from tideturn.pipeline.records import field_of
 from tideturn.pipeline.spec import Spec
-from tideturn.pipeline.times import epoch_seconds
 
 # A parcel's rows are all predicted before its lessons are learned, so parcels are kept short.
 _ROWS_PER_PARCEL = 250
@@ -40,13 +39,13 @@ class Router:
         self._spec, self._routing, self._from_labels = spec, routing, from_labels
         self._partition, self._n_partitions, self._n_models = partition, n_partitions, n_models
         self._owner = 0 if routing.scope == "global" else partition
-        self._makers, self._timezone = CellMakers(spec.missing_values), ZoneInfo(spec.timezone)
+        self._makers, self._times = spec.cell_makers(), spec.time_reader()
         self._is_feature = functools.lru_cache(maxsize=256)(spec.is_feature)
         self._known_label = functools.lru_cache(maxsize=256, typed=True)(self._label)
 
     def route(self, records: Sequence[Any], behind: bool) -> tuple[list[tuple[int, Any]], Rejected]:
         """Parcels or arrivals, each with the partition that it goes to; and the records that go nowhere."""
-        records, rows, rejected = _objects(records)
+        records, rows, rejected = _objects(records, self._spec)
         if not self._routing.joins:
             routed = self._parcels(records, rows, rejected)
         else:
@@ -83,7 +82,7 @@ class Router:
         for record, row, row_id, label in zip(records, rows, _names(rows, id_field), labels, strict=False):
             try:
                 if label is not None and not is_implied:
-                    label = self._label(label) if type(label) in (dict, list) else self._known_label(label)
+                    label = self._usable_label(label, record, rejected)
                 if from_labels and label is None:
                     raise BadRecordError("missing_label", f"the label record has no {label_field!r}")
                 if from_labels and (row_id is None or len(row_id) > _MAX_NAME_LENGTH):
@@ -100,7 +99,7 @@ class Router:
         return entries
 
     def _timed(self, entry: Entry, row: dict[str, Any], behind: bool) -> Entry:
-        time = epoch_seconds(field_of(row, self._spec.time), self._makers, self._timezone)
+        time = self._times.read(field_of(row, self._spec.time))
         if time == time:
             entry.time = time
         else:
@@ -116,12 +115,19 @@ class Router:
                     return True
         return False
 
+    def _usable_label(self, value: Any, record: Any, rejected: Rejected) -> Any:
+        try:
+            return self._label(value) if type(value) in (dict, list) else self._known_label(value)
+        except BadRecordError as fault:
+            if self._from_labels:
+                raise
+            rejected.append((record, fault))  # The row itself goes on, and is predicted.
+            return None
+
     def _label(self, value: Any) -> Any:
-        if (
-            isinstance(value, dict | list)
-            or len(str(value)) > _MAX_NAME_LENGTH
-            or (type(value) is int and abs(value) >> 63)
-        ):
+        if type(value) is int and abs(value) >> 63:  # Too long for MessagePack. As text it is the same label.
+            value = str(value)
+        if isinstance(value, dict | list) or len(str(value)) > _MAX_NAME_LENGTH:
             raise BadRecordError("unsupported_value", f"the label {quoted(value)} is not a short, single value")
         if is_missing(self._makers.cell(value)):
             return None
@@ -135,14 +141,15 @@ class _Row(NamedTuple):
     group: str | None
 
 
-def _objects(records: Sequence[Any]) -> tuple[Sequence[Any], list[Any], Rejected]:
+def _objects(records: Sequence[Any], spec: Spec) -> tuple[Sequence[Any], list[Any], Rejected]:
     """The records that are objects, and those decoded. A bundle's rows each get the bundle's offset and key."""
     rows = decode_all(list(map(_value, records)))
     if set(map(type, rows)) <= {dict}:
         return records, rows, []
     pairs: list[tuple[Any, Any]] = []
     for record, row in zip(records, rows, strict=True):
-        if type(row) is not dict and (values := rows_of_bundle(record.value)) is not None:
+        if type(row) is not dict and (bundle := read_bundle(record.value, spec.named_fields)) is not None:
+            values = as_messages(bundle)
             sources = [Source(record.offset, record.timestamp, record.key, value) for value in values]
             pairs += zip(sources, decode_all(values), strict=True)
         else:

@@ -9,12 +9,12 @@ import msgspec
 import numpy as np
 
 from tideturn.errors import BadRecordError
-from tideturn.flow.bundles import arrow_answers, arrow_table, json_answers, json_of_table, json_rows
+from tideturn.flow.bundles import arrow_answers, as_messages, json_answers, read_bundle
 from tideturn.flow.fleet import Fleet, shared_spec
 from tideturn.flow.parcels import Parcel
 from tideturn.flow.store import Store
 from tideturn.pipeline.batch import Batch
-from tideturn.pipeline.columns import ColumnReader, is_flat
+from tideturn.pipeline.columns import ColumnReader
 from tideturn.pipeline.core import Outcome, Pipeline
 from tideturn.pipeline.decoding import MessageReader
 from tideturn.pipeline.messages import encode_lines, event_lines, prediction_messages
@@ -47,7 +47,7 @@ class Server:
     def __init__(self, spec: Spec, pipeline: Pipeline, store: Store | None, fleet_counts: Any = None) -> None:
         self.spec, self.pipeline, self._store = spec, pipeline, store
         self._messages, self._columns = MessageReader(spec), ColumnReader(spec)
-        self._labels = ColumnReader(Spec(missing_values=spec.missing_values))
+        self._labels = ColumnReader(Spec(missing_values=spec.missing_values, decimal=spec.decimal))
         self.fleet = Fleet(spec, store, fleet_counts) if spec.group_by and store else None
 
     @classmethod
@@ -85,7 +85,8 @@ class Server:
         if parcel.values:
             batch = self._messages.read(parcel.values)
             # A bundle is first met as a message that is not one object.
-            bundles = {row: found for row in batch.unreadable if (found := _bundle(parcel.values[row])) is not None}
+            found = {row: read_bundle(parcel.values[row], self.spec.named_fields) for row in batch.unreadable}
+            bundles = {row: bundle for row, bundle in found.items() if bundle is not None}
             first = 0
             for row, bundle in [*sorted(bundles.items()), (len(batch), None)]:
                 if first < row:
@@ -116,15 +117,11 @@ class Server:
 
     def _serve_bundle(self, bundle: Any, parcel: Parcel, row: int, served: Served) -> None:
         is_json, n_rows = isinstance(bundle, list), len(bundle)
-        if is_json or not all(map(is_flat, bundle.schema.types)):
-            batch = self._messages.read(bundle if is_json else json_of_table(bundle))
-        else:
-            columns = dict(zip(bundle.schema.names, bundle.columns, strict=True))
-            batch = self._columns.read_columns(n_rows, columns, columns.get(self.spec.target))
+        batch = self._messages.read(bundle) if is_json else self._columns.read_arrow(bundle)
         offset, key, outcome = parcel.offsets[row], parcel.keys[row], self.pipeline.process(batch)
         if is_json:
             messages = prediction_messages(batch, outcome, parcel.partition, [offset] * n_rows)
-            for position, _ in outcome.rejected:
+            for position in sorted(set(range(n_rows)) - set(outcome.answered_rows)) if outcome.rejected else ():
                 messages.insert(position, None)
             answers = json_answers(messages)
         else:
@@ -133,7 +130,7 @@ class Server:
         served.predictions += answers
         served.keys += [key] * len(answers)
         for position, fault in outcome.rejected:
-            value = bytes(bundle[position]) if is_json else json_of_table(bundle[position : position + 1])[0]
+            value = as_messages(bundle[position : position + 1])[0]
             served.rejected.append(Rejection(parcel.partition, offset, key, value, fault, position))
         _add_events(outcome, parcel.partition, [offset] * n_rows, [key] * n_rows, served)
 
@@ -176,10 +173,6 @@ def fleet_report(spec: Spec, counts: dict[str, Any]) -> dict[str, Any]:
         loss = counts["loss"] / counts["scored"]
         report |= {"served_mae": loss} if spec.task == "regression" else {"served_accuracy": 1 - loss}
     return report
-
-
-def _bundle(message: bytes | None) -> Any:
-    return rows if (rows := json_rows(message)) is not None else arrow_table(message)
 
 
 def _add_events(outcome: Outcome, partition: int, offsets: Sequence[int], keys: Sequence[Any], served: Served) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
@@ -58,6 +58,10 @@ class Learner(ABC):
     settings_type: ClassVar[type[Settings]] = Settings
     most_features: ClassVar[float] = math.inf  # For a learner that stores their numbers, or codes, in few bits.
     most_values: ClassVar[float] = math.inf
+    # If so, the pipeline sets `texts` before each call to `run`. For each of the call's rows, it has the values of the
+    # categorical fields in full, by name. A row that was stored by a release without this has none.
+    reads_text: ClassVar[bool] = False
+    texts: Sequence[Mapping[str, str]] = ()
     names: Callable[[], Names]  # Set by the pipeline, for a learner that cannot do without words.
 
     def __init__(self, settings: Any) -> None:

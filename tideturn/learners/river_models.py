@@ -16,6 +16,7 @@ from tideturn.learners.base import UNLABELLED, Arrays, Floats, Names, Settings, 
 class RiverLearner(SupervisedLearner):
     create: ClassVar[Callable[..., Any]]
     classifying: ClassVar[bool]
+    reads_text = True
 
     def __init__(self, settings: Any) -> None:
         super().__init__(settings)
@@ -30,9 +31,10 @@ class RiverLearner(SupervisedLearner):
     def run(self, rows: Floats, truths: Any, outputs: Floats, /) -> None:
         features, categories, classes = self.names()
         with self._blaming(TideturnError):
-            for row, truth, output in zip(rows.tolist(), truths.tolist(), outputs, strict=True):
+            for row, texts, truth, output in zip(rows.tolist(), self.texts, truths.tolist(), outputs, strict=True):
                 cells = zip(features, categories, row, strict=True)
                 x = {name: words[int(value)] if words else value for name, words, value in cells if value == value}
+                x |= {name: text for name, text in texts.items() if name in x}
                 output[:] = self._chances(x, classes) if self.classifying else self._number(x)
                 if truth != UNLABELLED if self.classifying else truth == truth:
                     self._model.learn_one(x, classes[truth] if self.classifying else truth)

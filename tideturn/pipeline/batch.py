@@ -1,6 +1,6 @@
 """Rows on their way into a pipeline, as cells that no model has yet given a meaning."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,7 @@ class Batch:
     label_of: Callable[[int], Any]
     ids: Sequence[Any] | None = None
     times: Floats | None = None  # Epoch seconds.
+    categorical: Collection[str] = ()  # Fields whose values the data itself declares to be names.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -65,4 +66,5 @@ class Batch:
             lambda position: self.label_of(rows[position]),
             None if self.ids is None else [self.ids[row] for row in rows],
             None if self.times is None else self.times[rows],
+            self.categorical,
         )

@@ -13,8 +13,8 @@ import numpy as np
 from tideturn.learners.base import Arrays, ClassLearner, Floats, Ints, Shape
 from tideturn.learners.compiling import row_kernel
 from tideturn.pipeline.batch import Coded
-from tideturn.pipeline.cells import CellMakers
 from tideturn.pipeline.decoding import struct_with_keys
+from tideturn.pipeline.encoding import key_of
 from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.scores import NO_PREDICTION, ClassScores
 from tideturn.pipeline.spec import Spec
@@ -92,7 +92,7 @@ class Classification(Supervised):
 
     def __init__(self, spec: Spec, schema: Schema, partition: int) -> None:
         super().__init__(spec, schema, partition)
-        self.scores = ClassScores(spec.label_delay)
+        self.scores = ClassScores(spec.label_delay, self._is_late)
         self._classes: list[Any] = []
 
     @property
@@ -100,12 +100,14 @@ class Classification(Supervised):
         return self.scores.labelled
 
     def reshape(self, shape: Shape) -> None:
-        self._classes = list(self.schema.classes)
+        self._take_classes()
         self.scores.reshape(shape.n_classes)
-        self._policy = np.array(
-            [self._by_class(self.spec.class_weights, 1.0), self._by_class(self.spec.thresholds, 0.0)]
-        )
         super().reshape(shape)
+
+    def replace_class(self, code: int) -> None:
+        self._take_classes()
+        self.scores.start_class_anew(code)
+        self.one_answer = self._answers(self._blank_outputs(1))
 
     def report(self) -> dict[str, Any]:
         return self.scores.report(self._classes)
@@ -114,12 +116,16 @@ class Classification(Supervised):
         return self.scores.totals()
 
     def target_problem(self) -> str | None:
-        if len(self._classes) > max(_FEW_CLASSES, self.labelled / 2):
+        if len(self._classes) + self.schema.n_replaced_classes > max(_FEW_CLASSES, self.labelled / 2):
             return f"the target {self.spec.target!r} looks continuous or like an id: most of its values occur only once"
         return super().target_problem()
 
     def warnings(self) -> list[str]:
-        return [
+        crowded = (
+            f"the target has had more than {len(self._classes)} different values, so stale classes have given way to "
+            "new ones; if they are all real, raise `max_classes`"
+        )
+        return [crowded] * bool(self.schema.n_replaced_classes) + [
             f"the model never gets the class {scores['label']!r} right, whatever its accuracy; see `thresholds`"
             for scores in self.report()["classes"]
             if scores["rows"] >= _ROWS_TO_JUDGE_A_CLASS and scores["recall"] == 0
@@ -132,12 +138,18 @@ class Classification(Supervised):
         super().restore(arrays)
         self.scores.restore(arrays)
 
+    def _take_classes(self) -> None:
+        self._classes = list(self.schema.classes)
+        self._policy = np.array(
+            [self._by_class(self.spec.class_weights, 1.0), self._by_class(self.spec.thresholds, 0.0)]
+        )
+
     def _by_class(self, values: dict[str, float], default: float) -> list[float]:
         if not values:
             return [default] * len(self._classes)
-        cells = CellMakers(()).cells
-        by_cell = dict(zip(cells(list(values)).view(np.int64).tolist(), values.values(), strict=True))
-        return [by_cell.get(cell, default) for cell in cells(self._classes).view(np.int64).tolist()]
+        cell = self.spec.cell_makers().cell
+        by_key = {key_of(cell(label)): value for label, value in values.items()}
+        return [by_key.get(key_of(cell(label)), default) for label in self._classes]
 
     def _blank_outputs(self, n_rows: int) -> Floats:
         return np.zeros((n_rows, len(self._classes)))

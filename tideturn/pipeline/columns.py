@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from tideturn.errors import BadRecordError
 from tideturn.learners.base import Floats
 from tideturn.pipeline.batch import SAME_COLUMNS, Batch, Coded, name_keys
-from tideturn.pipeline.cells import CellMakers
+from tideturn.pipeline.cells import NestedValue, may_be_rounded
 from tideturn.pipeline.derived import derive
+from tideturn.pipeline.records import RecordReader
 from tideturn.pipeline.spec import Spec
 
 _FEW_VALUES = 64
@@ -24,25 +25,44 @@ class ColumnReader:
     """Reads columns of single values. Each distinct text is still given its cell by `CellMakers`."""
 
     def __init__(self, spec: Spec) -> None:
-        self._spec = spec
-        self._makers = CellMakers(spec.missing_values)
+        self.spec = spec
+        self._makers, self._times, self.records = spec.cell_makers(), spec.time_reader(), RecordReader(spec)
         self._features = functools.lru_cache(maxsize=4)(self._find_features)
 
-    def read_matrix(self, matrix: NDArray[Any], labels: Any) -> Batch:
-        """A 2-D array, whose features are named by position."""
-        if self._spec.derives_fields:
-            return self.read_columns(len(matrix), {str(i): column for i, column in enumerate(matrix.T)}, labels)
-        kept, names, keys = self._features(range(matrix.shape[1]))
+    def read_matrix(self, matrix: NDArray[Any], labels: Any, names: Sequence[str]) -> Batch:
+        """A 2-D array, with a name for each column."""
+        if self.spec.derives_fields:
+            return self.read_columns(len(matrix), dict(zip(names, matrix.T, strict=True)), labels)
+        kept, names, keys = self._features(tuple(names))
         if len(kept) < matrix.shape[1]:
             matrix = matrix[:, kept]
         cells = self._cells(matrix.ravel())
         return self._batch(len(matrix), cells, keys, labels, lambda row: zip(names, matrix[row], strict=True))
 
+    def read_arrow(self, table: Any, labels: Any = None) -> Batch:
+        """An Arrow record batch. Without `labels`, it holds its own."""
+        from tideturn.pipeline.arrow import columns_of, declared_categories
+
+        batch = self.read_table(len(table), columns_of(table), labels)
+        batch.categorical = declared_categories(table.schema)
+        return batch
+
+    def read_table(self, n_rows: int, columns: dict[str, Any], labels: Any = None) -> Batch:
+        """`read_columns`, where cells may also hold objects and arrays. Without `labels`, a column holds them."""
+        spec = self.spec
+        if not any("." in name and name not in columns for name in (*spec.roles, *spec.features)):
+            with suppress(NestedValue, OverflowError, BadRecordError):  # The other reader sets aside only the bad row.
+                batch = self.read_columns(n_rows, columns, columns.get(spec.target or "") if labels is None else labels)
+                batch.ids = _as_list(columns[spec.id]) if spec.id in columns else None
+                return batch
+        records = [dict(zip(columns, row, strict=True)) for row in zip(*map(_as_list, columns.values()), strict=True)]
+        return self.records.read(records or [{}] * n_rows, None if labels is None else _as_list(labels))
+
     def read_columns(self, n_rows: int, columns: dict[str, Any], labels: Any) -> Batch:
-        """Named lists, NumPy arrays or Arrow arrays."""
+        """Named lists, NumPy arrays or Arrow arrays, of single values."""
         faults: dict[int, BadRecordError] = {}
         times, derived = derive(
-            self._spec, lambda name: _as_list(columns.get(name, [None] * n_rows)), self._makers, faults
+            self.spec, lambda name: _as_list(columns.get(name, [None] * n_rows)), self._times, faults
         )
         columns = columns | derived
         _, names, keys = self._features(tuple(columns))
@@ -57,7 +77,7 @@ class ColumnReader:
         return batch
 
     def _find_features(self, names: Sequence[Any]) -> tuple[list[int], list[str], Any]:
-        kept = [position for position, name in enumerate(names) if self._spec.is_feature(str(name))]
+        kept = [position for position, name in enumerate(names) if self.spec.is_feature(str(name))]
         kept_names = [str(names[position]) for position in kept]
         return kept, kept_names, name_keys(kept_names)
 
@@ -81,15 +101,18 @@ class ColumnReader:
         if not isinstance(column, np.ndarray):
             column = self._arrow_cells(column)
         if column.dtype.kind in "fiu":
-            return np.ascontiguousarray(column, np.float64)
+            cells = np.ascontiguousarray(column, np.float64)
+            if column.dtype.kind == "f" or not may_be_rounded(cells):
+                return cells
         if column.dtype.kind == "b":
             return np.where(column, self._makers.cell(True), self._makers.cell(False))
-        return self._makers.cells(column.tolist())
+        return self._makers.cells(_as_list(column))
 
     def _arrow_cells(self, column: Any) -> NDArray[Any]:
         if _is_number(column.type):
             numbers: NDArray[Any] = column.to_numpy(zero_copy_only=False)
-            return numbers
+            if not column.null_count or not may_be_rounded(numbers):  # With gaps, whole numbers come as floats.
+                return numbers
         coded = column.dictionary_encode()
         cells = np.append(self._distinct_cells(coded.dictionary), math.nan)
         codes = coded.indices.cast("int64").fill_null(-1) if coded.null_count else coded.indices
@@ -97,11 +120,11 @@ class ColumnReader:
 
     def _distinct_cells(self, values: Any) -> Floats:
         """Many different values are most often numbers with a few markers among them, which Arrow can parse."""
-        if len(values) > _FEW_VALUES and values.type == "string":
+        if len(values) > _FEW_VALUES and values.type == "string" and self.spec.decimal != ",":
             import pyarrow as pa
             import pyarrow.compute as pc
 
-            marked = pc.is_in(values, pa.array(self._spec.missing_values, pa.string()))
+            marked = pc.is_in(values, pa.array(self.spec.missing_values, pa.string()))
             with suppress(pa.ArrowInvalid):
                 cells: Floats = as_numbers(pc.if_else(marked, None, values)).to_numpy(zero_copy_only=False).copy()
                 cells[marked.to_numpy(zero_copy_only=False)] = self._makers.cells(values.filter(marked).to_pylist())
@@ -110,9 +133,14 @@ class ColumnReader:
 
 
 def as_numbers(text: Any) -> Any:
-    """ArrowInvalid if a value is no number. Arrow takes long to fail on many, so a few are tried first."""
-    text[:_FEW_VALUES].cast("float64")
-    return text.cast("float64")
+    """ArrowInvalid if a value is no number, or may have more digits than a float holds."""
+    import pyarrow as pa
+
+    text[:_FEW_VALUES].cast("float64")  # Arrow takes long to fail on many values.
+    numbers = text.cast("float64")
+    if may_be_rounded(numbers.to_numpy(zero_copy_only=False)):
+        raise pa.ArrowInvalid
+    return numbers
 
 
 @functools.lru_cache(maxsize=64)
@@ -122,15 +150,6 @@ def _is_number(kind: Any) -> bool:
     return bool(types.is_integer(kind) or types.is_floating(kind))
 
 
-@functools.lru_cache(maxsize=64)
-def is_flat(kind: Any) -> bool:
-    """Whether an Arrow type can be read as a column."""
-    from pyarrow import types
-
-    tests = (types.is_integer, types.is_floating, types.is_boolean, types.is_string, types.is_large_string)
-    return any(test(kind.value_type if types.is_dictionary(kind) else kind) for test in tests)
-
-
 def _writeable(cells: Floats) -> Floats:
     """A kernel is compiled for one type of array, and being read-only is part of the type."""
     return cells if cells.flags.writeable else cells.copy()
@@ -138,7 +157,9 @@ def _writeable(cells: Floats) -> Floats:
 
 def _as_list(column: Any) -> list[Any]:
     if isinstance(column, np.ndarray):
-        return list(column) if column.dtype.kind == "M" else list(column.tolist())  # tolist makes integers of times.
+        return list(column) if column.dtype.kind in "Mm" else list(column.tolist())  # tolist makes integers of times.
+    if isinstance(column, Coded):
+        return list(map([*column.values, None].__getitem__, column.codes.tolist()))
     return list(column.to_pylist() if hasattr(column, "to_pylist") else column)
 
 

@@ -1,5 +1,6 @@
 """The pipeline that the worker, the commands and the Python classes all run."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -29,9 +30,13 @@ class Outcome:
     """What came of a batch. Rows are positions in the batch."""
 
     answers: list[tuple[int, Answers]]  # Runs of accepted rows, each with its first row.
-    rejected: list[tuple[int, BadRecordError]]
+    rejected: list[tuple[int, BadRecordError]]  # One whose label alone was at fault has an answer too.
     changes: list[Event]
     clusters: list[Event]  # The clusters after each offline step.
+
+    @property
+    def answered_rows(self) -> list[int]:
+        return [row for first, answers in self.answers for row in range(first, first + len(answers))]
 
 
 class Pipeline:
@@ -57,7 +62,7 @@ class Pipeline:
         row = 0
         for stop in (*sorted(batch.unreadable), len(batch.labels)):
             while row < stop and not (strict and outcome.rejected):
-                row = self._advance(batch, row, stop, learning, outcome)
+                row = self._advance(batch, row, stop, learning, strict, outcome)
             if stop in batch.unreadable and not (strict and outcome.rejected):
                 outcome.rejected.append((stop, batch.unreadable[stop]))
                 row += 1
@@ -70,8 +75,8 @@ class Pipeline:
 
         None, with nothing changed, if the row is bad or brings something new.
         """
-        rows, task = self.schema.encode_one(batch, learning), self.task
-        if rows is None:
+        task = self.task
+        if task.learner.reads_text or (rows := self.schema.encode_one(batch, learning)) is None:
             return None
         if self._transforms.active:
             self._transforms.apply(rows, learning)
@@ -94,7 +99,7 @@ class Pipeline:
                 events = self.task.teach(truths, held[row : row + n_rows], self.frozen)
                 outcome.changes += [(row + position, fields) for position, fields in events]
                 row += n_rows
-            if verdicts and (fault := self.schema.fault(labels, row, verdicts)):
+            if verdicts and (fault := self.schema.refuse_label(labels, row, verdicts)):
                 outcome.rejected.append((row, fault))
                 row += 1
             elif verdicts:
@@ -182,7 +187,8 @@ class Pipeline:
         return self.task.judge if self.frozen else self.task.learn
 
     def _admit(self, batch: Batch, row: int, verdicts: int) -> None:
-        self.schema.admit(batch, row, verdicts)
+        if (replaced := self.schema.admit(batch, row, verdicts)) is not None:
+            self.task.replace_class(replaced)
         if (shape := self.schema.shape) != self.task.shape:
             self.task.reshape(shape)
 
@@ -190,9 +196,11 @@ class Pipeline:
         rows, verdicts = self.schema.encode(batch, first, stop, learning)
         if self._transforms.active:
             self._transforms.apply(rows, learning)
+        if self.task.learner.reads_text:
+            rows = rows._replace(texts=[self.schema.texts_of(batch, first + i) for i in range(len(rows.labels))])
         return rows, verdicts
 
-    def _advance(self, batch: Batch, row: int, stop: int, learning: bool, outcome: Outcome) -> int:
+    def _advance(self, batch: Batch, row: int, stop: int, learning: bool, strict: bool, outcome: Outcome) -> int:
         """Take a run of plain rows, and the row that ended it. Returns the next row."""
         rows, verdicts = self._encode(batch, row, stop, learning)
         if len(rows.labels):
@@ -205,9 +213,20 @@ class Pipeline:
             return row
         if fault := self.schema.fault(batch, row, verdicts):
             outcome.rejected.append((row, fault))
+        elif fault := self.schema.refuse_label(batch, row, verdicts):
+            outcome.rejected.append((row, fault))
+            if not strict:
+                self._answer_without_label(batch, row, outcome)
         else:
             self._learn_novel_row(batch, row, verdicts, outcome)
         return row + 1
+
+    def _answer_without_label(self, batch: Batch, row: int, outcome: Outcome) -> None:
+        alone, result = batch.take([row]), Outcome([], [], [], [])
+        alone.labels[0] = math.nan
+        self._advance(alone, 0, 1, True, False, result)
+        outcome.answers += [(row, answers) for _, answers in result.answers]
+        outcome.changes += [(row, fields) for _, fields in result.changes]
 
     def _learn_novel_row(self, batch: Batch, row: int, verdicts: int, outcome: Outcome) -> None:
         # It is answered before its news is admitted, or a new class would show in its own prediction.

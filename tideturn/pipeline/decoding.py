@@ -12,7 +12,7 @@ import msgspec
 
 from tideturn.errors import BadRecordError, quoted
 from tideturn.pipeline.batch import Batch
-from tideturn.pipeline.cells import NestedValue, packed
+from tideturn.pipeline.cells import LARGEST_EXACT, NestedValue, may_be_rounded, packed
 from tideturn.pipeline.columns import ColumnReader
 from tideturn.pipeline.records import MAX_NAME_LENGTH, TOO_DEEP, RecordReader
 from tideturn.pipeline.spec import Spec
@@ -77,8 +77,11 @@ class MessageReader:
         for position, (key, only_numbers) in enumerate(self._keys.items()):
             if not only_numbers:
                 others[key], values[position::width] = values[position::width], zeros
+        numbers = packed(values)
+        if may_be_rounded(numbers):
+            raise OverflowError  # The other reader keeps every digit of a whole number.
         # Packed in the order in which they lie in memory, which matters where rows are wide.
-        columns: dict[Any, Any] = dict(zip(self._keys, packed(values).reshape(-1, width).T, strict=True)) | others
+        columns: dict[Any, Any] = dict(zip(self._keys, numbers.reshape(-1, width).T, strict=True)) | others
         batch = self._columns.read_columns(len(rows), columns, columns.get(self._spec.target))
         batch.ids = columns.get(self._spec.id)
         return batch
@@ -87,7 +90,8 @@ class MessageReader:
         keys = dict(self._keys)
         for record in records:
             for key, value in record.items():
-                keys[key] = type(value) in (float, int) and (keys[key] if key in keys else self._spec.is_feature(key))
+                is_number = type(value) in (float, int) and not abs(value) >= LARGEST_EXACT
+                keys[key] = is_number and (keys[key] if key in keys else self._spec.is_feature(key))
         if keys == self._keys:
             return
         self._keys, self._decode_row = {}, None

@@ -10,9 +10,8 @@ from zoneinfo import ZoneInfo
 
 from tideturn.errors import BadRecordError
 from tideturn.learners.base import Floats
-from tideturn.pipeline.cells import CellMakers
 from tideturn.pipeline.spec import Spec
-from tideturn.pipeline.times import read_times
+from tideturn.pipeline.times import TimeReader
 
 Columns = dict[str, list[Any]]
 
@@ -24,10 +23,10 @@ _CALENDAR = ("hour", "hour_sin", "hour_cos", "weekday", "season")
 
 
 def derive(
-    spec: Spec, column_of: Callable[[str], list[Any]], makers: CellMakers, faults: dict[int, BadRecordError]
+    spec: Spec, column_of: Callable[[str], list[Any]], time_reader: TimeReader, faults: dict[int, BadRecordError]
 ) -> tuple[Floats | None, Columns]:
     """The rows' times; and new columns, with replacements for those of ordered categories."""
-    times = read_times(column_of(spec.time), makers, spec.timezone, faults) if spec.time else None
+    times = time_reader.read_all(column_of(spec.time), faults) if spec.time and spec.uses_times else None
     columns: Columns = {}
     for name, rule in spec.features.items():
         if rule == "ip":

@@ -2,6 +2,9 @@
 
 A full dictionary keeps a small waiting room of the values that it turned away. One that proves
 more frequent than a resident takes over that resident's code.
+
+A dictionary of classes has no waiting room, since a rare class may be the one that matters. A class gives way only
+when it has been absent for far longer than its count so far would explain.
 """
 
 import numpy as np
@@ -14,7 +17,11 @@ ABSENT = -1
 # A dictionary is an int64 array of these rows. KEYS is sorted; CODES and HITS run alongside it.
 KEYS, CODES, HITS, WAITING_KEYS, WAITING_HITS, COUNTERS = range(6)
 SIZE, HAND, CLOCK = range(3)  # In the COUNTERS row.
+# A dictionary of classes keeps these instead, by code. Its CLOCK counts labels.
+TIMES_SEEN, LAST_SEEN, N_REPLACED = WAITING_KEYS, WAITING_HITS, HAND
 
+# A class is stale after this many labels without it for each time that it was seen, up to some 100,000 labels.
+_PATIENCE_PER_LABEL, _MAX_PATIENCE = 255, 400
 _MIN_HITS_TO_ENTER = 4
 _FADE_PERIOD = 32  # Hits are halved after this many values per entry.
 
@@ -70,18 +77,44 @@ def count_value(dictionary: Ints, key: int, position: int) -> None:
             dictionary[WAITING_HITS, i] >>= 1
 
 
+@inline_kernel
+def count_label(classes: Ints, code: int) -> None:
+    classes[TIMES_SEEN, code] += 1
+    classes[LAST_SEEN, code] = classes[COUNTERS, CLOCK]
+    classes[COUNTERS, CLOCK] += 1
+
+
+def stalest_class(classes: Ints, candidates: Ints) -> int | None:
+    """The code, among the candidates, that is furthest past its time; None if none is stale."""
+    patience = _PATIENCE_PER_LABEL * classes[TIMES_SEEN, candidates].clip(1, _MAX_PATIENCE)
+    overdue = (classes[COUNTERS, CLOCK] - classes[LAST_SEEN, candidates]) / patience
+    return int(candidates[overdue.argmax()]) if overdue.max() >= 1 else None
+
+
+def replace_class(classes: Ints, code: int, key: int) -> None:
+    size = classes[COUNTERS, SIZE]
+    classes[KEYS, np.flatnonzero(classes[CODES, :size] == code)] = key
+    classes[TIMES_SEEN, code] = 0
+    classes[COUNTERS, N_REPLACED] += 1
+    sort_entries(classes)
+
+
+def sort_entries(dictionary: Ints) -> None:
+    entries = dictionary[: HITS + 1, : dictionary[COUNTERS, SIZE]]
+    entries[:] = entries[:, np.argsort(entries[KEYS])]
+
+
 def enter(dictionary: Ints, key: int) -> int:
     """Add a key and return its code, counted from 0. If full, it replaces the entry at the hand."""
     size = int(dictionary[COUNTERS, SIZE])
     entries = dictionary[: HITS + 1]
     if size < dictionary.shape[1]:
         entries[:, size] = key, size, 0
-        code, size = size, size + 1
-        dictionary[COUNTERS, SIZE] = size
+        code, dictionary[COUNTERS, SIZE] = size, size + 1
     else:
         hand, waited = dictionary[COUNTERS, HAND], dictionary[WAITING_KEYS] == key
         code = int(entries[CODES, hand])
         entries[:, hand] = key, code, dictionary[WAITING_HITS, waited].sum()
         dictionary[WAITING_HITS, waited] = 0
-    entries[:, :size] = entries[:, np.argsort(entries[KEYS, :size])]
+    sort_entries(dictionary)
     return code

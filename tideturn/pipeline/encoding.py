@@ -3,14 +3,15 @@
 import numpy as np
 
 from tideturn.learners.base import OTHER, UNLABELLED, Floats, Ints
-from tideturn.learners.compiling import inline_kernel, row_kernel
-from tideturn.pipeline.cells import MARKER_TAG, TAG_SHIFT, TEXT_TAG
+from tideturn.learners.compiling import inline_kernel, kernel, row_kernel
+from tideturn.pipeline.cells import FALSE_BITS, MARKER_TAG, TAG_SHIFT, TEXT_TAG, TRUE_BITS
 from tideturn.pipeline.dictionaries import (
     ABSENT,
     CODES,
     COUNTERS,
     KEYS,
     SIZE,
+    count_label,
     count_value,
     deserves_entry,
     find,
@@ -32,6 +33,18 @@ NOVELTIES = NEW_NUMERIC | NEW_CATEGORICAL | NEW_CATEGORY | NEW_CLASS
 @inline_kernel
 def _bits(cell: float) -> int:
     return int(np.float64(cell + 0.0 if cell == cell else cell).view(np.int64))  # -0.0 becomes 0.0.
+
+
+@inline_kernel
+def _unboolean(cell: float) -> float:
+    bits = np.float64(cell).view(np.int64)
+    return 1.0 if bits == TRUE_BITS else 0.0 if bits == FALSE_BITS else cell
+
+
+@kernel
+def key_of(cell: float) -> int:
+    """What identifies a class or a category."""
+    return _bits(_unboolean(cell))
 
 
 @inline_kernel
@@ -111,7 +124,7 @@ def encode_rows(
                 verdict = _encode_cell(cell, j, fields, dictionaries, missing_numbers, notes, row)
             notes[VERDICT, j] = verdict
             verdicts |= verdict
-        labels[i], targets[i], target = UNLABELLED, np.nan, label_cells[first + i]
+        labels[i], targets[i], target = UNLABELLED, np.nan, _unboolean(label_cells[first + i])
         if learning and not _is_missing(target, missing_numbers):
             if not numeric_target:
                 position = find(classes[KEYS], classes[COUNTERS, SIZE], _bits(target))
@@ -123,11 +136,13 @@ def encode_rows(
                 labels[i], targets[i] = 0, target
         if verdicts & (-1 if learning else ~NOVELTIES):
             return i, verdicts
+        if labels[i] != UNLABELLED and not numeric_target:
+            count_label(classes, labels[i])
         if learning and len(dictionaries):
             for j in range(width):
                 field = notes[FIELD, j]
                 if field != ABSENT and fields[DICTIONARY, field] != ABSENT and row[fields[FEATURE, field]] >= 0:
-                    count_value(dictionaries[fields[DICTIONARY, field]], _bits(row_cells[j]), notes[POSITION, j])
+                    count_value(dictionaries[fields[DICTIONARY, field]], key_of(row_cells[j]), notes[POSITION, j])
     return stop - first, 0
 
 
@@ -139,7 +154,7 @@ def _encode_cell(
         return 0
     if notes[FIELD, j] == ABSENT:
         return _verdict_on_new_field(cell)
-    field = np.uint64(notes[FIELD, j])
+    field, cell = np.uint64(notes[FIELD, j]), _unboolean(cell)
     feature = np.uint64(fields[FEATURE, field])
     if fields[DICTIONARY, field] == ABSENT:
         row[feature] = cell if cell == cell else np.nan

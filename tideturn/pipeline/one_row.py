@@ -6,7 +6,6 @@ from typing import Any
 
 from tideturn.learners.tape import Tape, record
 from tideturn.pipeline.batch import SAME_COLUMNS, Batch, name_keys
-from tideturn.pipeline.cells import CellMakers
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.dict_reading import IGNORED, UNKNOWN, DictReader
 from tideturn.pipeline.records import RecordReader
@@ -26,9 +25,11 @@ class RowRunner:
     The caller counts a row that `learn` has done in `Pipeline.rows`. Each call saved here is a tenth of the time.
     """
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, check_query: Callable[[Any], None]) -> None:
+        """`check_query` is given each dict to predict that has keys which are new to the runner."""
+        self._check_query = check_query
         self._pipeline, self._records = pipeline, RecordReader(pipeline.spec)
-        self._makers = CellMakers(pipeline.spec.missing_values)
+        self._makers = pipeline.spec.cell_makers()
         self._derives_fields = pipeline.spec.derives_fields
         self.changes: list[dict[str, Any]] = []
         self._lay_out()
@@ -40,10 +41,6 @@ class RowRunner:
         self._n_calm_rows = 0
         self.predict: Callable[[Any, Any], int] = _no_tape
         self.learn: Callable[[Any, Any], int] = _no_tape
-
-    def ask(self, x: Any) -> Any:
-        """A prediction's answer, which is valid until the next call."""
-        return self.go_on(x, None, False, stop) if (stop := self.predict(x, None)) else self.answer
 
     def go_on(self, x: Any, y: Any, learning: bool, stop: int) -> Any:
         """The answer. A bad row raises."""
@@ -74,6 +71,8 @@ class RowRunner:
         outcome = pipeline.process(self._records.read([x], [y]), learning=learning, strict=True)
         if outcome.rejected:
             raise outcome.rejected[0][1]
+        if not learning:
+            self._check_query(x)
         if len(self._batch.cells) < len(pipeline.schema.features) or len(self._places) > _MAX_KEYS:
             self._lay_out()
         self._note(x, y)

@@ -12,7 +12,7 @@ import numpy as np
 from tideturn.errors import BadRecordError, quoted
 from tideturn.learners.base import Floats, Ints
 from tideturn.pipeline.batch import SAME_COLUMNS, Batch, name_keys
-from tideturn.pipeline.cells import NESTED_TYPES, CellMakers, NestedValue
+from tideturn.pipeline.cells import NESTED_TYPES, NestedValue
 from tideturn.pipeline.derived import derive
 from tideturn.pipeline.spec import Spec
 
@@ -35,7 +35,7 @@ class _Layout:
 class RecordReader:
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
-        self._makers = CellMakers(spec.missing_values)
+        self._makers, self._times = spec.cell_makers(), spec.time_reader()
         self._layouts: dict[tuple[Any, ...], _Layout] = {}
         self._n_remembered_names = 0
         self._derives_fields = spec.derives_fields
@@ -60,7 +60,7 @@ class RecordReader:
                 keys = tuple(record)
                 layout = known_layouts.get(keys) or self._new_layout(keys)
                 label = record.get(target) if labels is None else labels[row]
-                label_cell = makers[type(label)](label)
+                label_cell = makers.label_cell(label)
                 cells += [v if type(v) is float else makers[type(v)](v) for v in layout.values(record)]
             except (NestedValue, OverflowError, BadRecordError) as error:
                 if isinstance(error, NestedValue) and not flatten:
@@ -96,7 +96,7 @@ class RecordReader:
             except BadRecordError as error:
                 records[row], unreadable[row] = {}, _explained(error)
         times, columns = derive(
-            self._spec, lambda name: [record.get(name) for record in records], self._makers, unreadable
+            self._spec, lambda name: [record.get(name) for record in records], self._times, unreadable
         )
         for name, values in columns.items():
             for record, value in zip(records, values, strict=True):
@@ -131,7 +131,7 @@ class RecordReader:
         _check_name(prefix)
         for key, value in items:
             name = f"{prefix}{key}"
-            if not isinstance(value, NESTED_TYPES):
+            if not isinstance(value, NESTED_TYPES) or value is np.ma.masked:
                 if name in flat:
                     raise BadRecordError("duplicate_field", f"two fields flatten to the name {quoted(name)}")
                 flat[name] = value
@@ -142,6 +142,14 @@ class RecordReader:
                 self._flatten(inner, f"{name}.", depth + 1, flat)
 
 
+def field_of(record: dict[str, Any], name: str | None) -> Any:
+    """The value under a name that may be dotted."""
+    if name is None or name in record:
+        return record.get(name)  # type: ignore[arg-type]
+    head, _, rest = name.partition(".")
+    return field_of(record[head], rest) if rest and type(record.get(head)) is dict else None
+
+
 def _check_name(name: str) -> None:
     if len(name) > MAX_NAME_LENGTH:
         raise BadRecordError("too_large", f"the field name {quoted(name)} is over {MAX_NAME_LENGTH} characters")
@@ -150,6 +158,4 @@ def _check_name(name: str) -> None:
 def _explained(error: Exception) -> BadRecordError:
     if isinstance(error, BadRecordError):
         return error.with_traceback(None)
-    if isinstance(error, OverflowError):
-        return BadRecordError("out_of_range", "an integer is too large to be a number")
-    return BadRecordError("unsupported_value", "the target must be a single value, not an object or array")
+    return BadRecordError("out_of_range", "an integer is too large to be a number")

@@ -8,8 +8,17 @@ import numpy as np
 from tideturn.errors import BadRecordError, quoted
 from tideturn.learners.base import Arrays, Floats, Ints, Names, Shape
 from tideturn.pipeline.batch import Batch, name_keys
-from tideturn.pipeline.cells import spelled_number
-from tideturn.pipeline.dictionaries import ABSENT, enter, new_dictionaries
+from tideturn.pipeline.cells import LARGEST_EXACT, NESTED_TYPES, as_json_value
+from tideturn.pipeline.dictionaries import (
+    ABSENT,
+    CLOCK,
+    COUNTERS,
+    N_REPLACED,
+    enter,
+    new_dictionaries,
+    replace_class,
+    stalest_class,
+)
 from tideturn.pipeline.encoding import (
     BAD_TARGET,
     MAX_MAGNITUDE,
@@ -22,8 +31,10 @@ from tideturn.pipeline.encoding import (
     OUT_OF_RANGE,
     VERDICT,
     encode_rows,
+    key_of,
 )
 from tideturn.pipeline.spec import Spec
+from tideturn.pipeline.spellings import is_in_doubt, plain_text, spelled_number
 
 MAX_FRACTIONAL_CLASSES = 20  # Enough for half-star ratings; more means a continuous target.
 MAX_LABEL_LENGTH = 1000
@@ -36,6 +47,7 @@ class Rows(NamedTuple):
     labels: Ints  # A class, or UNLABELLED; for regression, 0 where there is a target.
     targets: Floats  # For regression; NaN where there is none.
     times: Floats | None
+    texts: list[dict[str, str]] | None = None  # Each row's categories in full, for a learner that `reads_text`.
 
 
 class Schema:
@@ -61,6 +73,15 @@ class Schema:
     def names(self) -> Names:
         categories = [["(other)", *self.categories[f]] if f in self.categories else [] for f in self.features]
         return Names(self.features, categories, self.classes)
+
+    @property
+    def n_replaced_classes(self) -> int:
+        return int(self._class_dictionary[COUNTERS, N_REPLACED])
+
+    def texts_of(self, batch: Batch, row: int) -> dict[str, str]:
+        """A row's values in the categorical fields, whether or not they have a code."""
+        values = batch.features_of(row)
+        return {name: _category_text(values[name]) for name in self.categories if name in values}
 
     def encode(self, batch: Batch, first: int, stop: int, learning: bool) -> tuple[Rows, int]:
         """Rows from `first` on, valid until the next call, and the next row's verdicts."""
@@ -105,35 +126,75 @@ class Schema:
         )
 
     def fault(self, batch: Batch, row: int, verdicts: int) -> BadRecordError | None:
-        """Why the row at which `encode` has just stopped is refused, if it is."""
-        cells = self._judged_cells(batch, row) if verdicts != NEW_CLASS else []
+        """Why the features of the row at which `encode` has just stopped are refused, if they are."""
+        cells = self._judged_cells(batch, row, verdicts)
         for name, value, verdict, _ in cells:
+            if verdict in (NOT_A_NUMBER, NEW_CATEGORICAL) and (doubt := _doubt_about(value)):
+                return BadRecordError("not_a_number", f"{quoted(name)} holds {quoted(value)}{doubt}")
             if verdict == NOT_A_NUMBER:
                 return BadRecordError("not_a_number", f"{quoted(name)} is numeric, but holds {quoted(value)}")
             if verdict == OUT_OF_RANGE:
                 detail = f"{quoted(name)} is infinite, or larger than {MAX_MAGNITUDE:g}"
                 return BadRecordError("out_of_range", detail)
-        if verdicts & BAD_TARGET:
-            return BadRecordError("not_a_number", f"the target {quoted(batch.label_of(row))} is not a finite number")
         new = [name for name, _, verdict, _ in cells if verdict in (NEW_NUMERIC, NEW_CATEGORICAL)]
         if new and len(self.features) + len(new) > self._spec.max_features:
             detail = f"{quoted(new[-1])} would pass the limit of {self._spec.max_features} features (max_features)"
             return BadRecordError("too_many_features", detail)
-        return self._class_fault(batch.label_of(row), batch.labels[row]) if verdicts & NEW_CLASS else None
+        return None
 
-    def admit(self, batch: Batch, row: int, verdicts: int) -> None:
-        """Take in what is new in the row at which `encode` has just stopped."""
-        cells = self._judged_cells(batch, row) if verdicts != NEW_CLASS else []
-        new = {name: v == NEW_CATEGORICAL for name, _, v, _ in cells if v in (NEW_NUMERIC, NEW_CATEGORICAL)}
+    def refuse_label(self, batch: Batch, row: int, verdicts: int) -> BadRecordError | None:
+        """Why that row's label cannot be learned, if it cannot."""
+        if not verdicts & (BAD_TARGET | NEW_CLASS):
+            return None
+        label = batch.label_of(row)
+        if isinstance(label, NESTED_TYPES):
+            return BadRecordError("unsupported_value", "the target must be a single value, not an object or array")
+        if verdicts & BAD_TARGET:
+            doubt = _doubt_about(label) or " is not a finite number"
+            return BadRecordError("not_a_number", f"the target {quoted(label)}{doubt}")
+        if math.isinf(batch.labels[row]):
+            return BadRecordError("out_of_range", f"the target {quoted(label)} is infinite, or of no usable type")
+        if len(str(label)) > MAX_LABEL_LENGTH:
+            return BadRecordError("too_large", f"the label {quoted(label)} is over {MAX_LABEL_LENGTH} characters")
+        rivals = self._rival_classes(label)
+        if not len(rivals) or stalest_class(self._class_dictionary, rivals) is not None:
+            return None
+        self._class_dictionary[COUNTERS, CLOCK] += 1  # The known classes go stale even if only new ones come.
+        if len(rivals) < self._spec.max_classes:
+            detail = (
+                f"the target looks continuous: {label} is one of over {MAX_FRACTIONAL_CLASSES} different "
+                "fractions, and classification needs a few recurring labels; is the task regression?"
+            )
+            return BadRecordError("continuous_target", detail)
+        detail = f"the label {quoted(label)} would pass the limit of {len(self.classes)} classes (max_classes)"
+        return BadRecordError("too_many_classes", f"{detail}; is the target continuous, or an id?")
+
+    def admit(self, batch: Batch, row: int, verdicts: int) -> int | None:
+        """Take in what is new in that row. If a stale class has given way to its label, returns that class's code."""
+        cells = self._judged_cells(batch, row, verdicts)
+        new = {
+            name: verdict == NEW_CATEGORICAL or name in batch.categorical
+            for name, _, verdict, _ in cells
+            if verdict in (NEW_NUMERIC, NEW_CATEGORICAL)
+        }
         if new:
             self._add_features(new)
         for name, value, verdict, cell in cells:
-            if verdict in (NEW_CATEGORICAL, NEW_CATEGORY):
-                code = enter(self._dictionaries[self._dictionary_of[name]], _key(cell))
+            if verdict == NEW_CATEGORY or new.get(name):
+                code = enter(self._dictionaries[self._dictionary_of[name]], key_of(cell))
                 self.categories[name][code : code + 1] = [_category_name(value, cell)]
-        if verdicts & NEW_CLASS:
-            enter(self._class_dictionary, _key(batch.labels[row]))
-            self.classes.append(_storable(batch.label_of(row)))
+        if not verdicts & NEW_CLASS:
+            return None
+        label, key = _storable(batch.label_of(row)), key_of(batch.labels[row])
+        rivals = self._rival_classes(label)
+        stale = stalest_class(self._class_dictionary, rivals) if len(rivals) else None
+        if stale is None:
+            enter(self._class_dictionary, key)
+            self.classes.append(label)
+        else:
+            replace_class(self._class_dictionary, stale, key)
+            self.classes = [*self.classes[:stale], label, *self.classes[stale + 1 :]]  # Others may hold the old list.
+        return stale
 
     def warnings(self) -> list[str]:
         """Fields that one stray word at the start has made categorical."""
@@ -160,29 +221,22 @@ class Schema:
         self._dictionaries, self._class_dictionary = arrays["categories"], arrays["classes"]
         self._add_features({})
 
-    def _judged_cells(self, batch: Batch, row: int) -> list[tuple[str, Any, int, float]]:
+    def _judged_cells(self, batch: Batch, row: int, verdicts: int) -> list[tuple[str, Any, int, float]]:
         """(name, value, verdict, cell) of each cell with a verdict, by name: key order never matters."""
+        if not verdicts & ~(NEW_CLASS | BAD_TARGET):
+            return []
         values = list(batch.features_of(row).items())
         start = batch.starts[row] if len(batch.starts) else row * len(values)
-        verdicts = self._notes[VERDICT, : len(values)]
-        judged = [(*values[j], int(verdicts[j]), batch.cells[start + j]) for j in np.flatnonzero(verdicts)]
+        notes = self._notes[VERDICT, : len(values)]
+        judged = [(*values[j], int(notes[j]), batch.cells[start + j]) for j in np.flatnonzero(notes)]
         return sorted(judged, key=lambda cell: cell[0])
 
-    def _class_fault(self, label: Any, cell: float) -> BadRecordError | None:
-        if math.isinf(cell):
-            return BadRecordError("out_of_range", "the target is infinite")
-        if len(str(label)) > MAX_LABEL_LENGTH:
-            return BadRecordError("too_large", f"the label {quoted(label)} is over {MAX_LABEL_LENGTH} characters")
-        if _is_fractional(label) and sum(map(_is_fractional, self.classes)) >= MAX_FRACTIONAL_CLASSES:
-            detail = (
-                f"the target looks continuous: {label} is one of over {MAX_FRACTIONAL_CLASSES} different "
-                "fractions, and classification needs a few recurring labels; is the task regression?"
-            )
-            return BadRecordError("continuous_target", detail)
-        if len(self.classes) >= self._spec.max_classes:
-            detail = f"the label {quoted(label)} would pass the limit of {len(self.classes)} classes (max_classes)"
-            return BadRecordError("too_many_classes", f"{detail}; is the target continuous, or an id?")
-        return None
+    def _rival_classes(self, label: Any) -> Ints:
+        """The codes of the classes of which one must give way to a new label. There are none while there is room."""
+        fractions = np.flatnonzero(list(map(_is_fractional, self.classes)) if _is_fractional(label) else [])
+        if len(fractions) >= MAX_FRACTIONAL_CLASSES:
+            return fractions
+        return np.arange(len(self.classes) if len(self.classes) >= self._spec.max_classes else 0)
 
     def _add_features(self, is_categorical: dict[str, bool]) -> None:
         names = sorted(is_categorical, key=lambda name: (name.lower(), name))
@@ -200,8 +254,9 @@ class Schema:
         self._one_row = Rows(self._rows[:1], self._labels[:1], self._targets[:1], None)
 
 
-def _key(cell: float) -> int:
-    return int(np.float64(0.0 if cell == 0 else cell).view(np.int64))
+def _doubt_about(value: Any) -> str:
+    is_doubtful = isinstance(value, str) and is_in_doubt(plain_text(value))
+    return ', which could be a whole number or a fraction; set `decimal` to "." or ","' * is_doubtful
 
 
 def _is_fractional(label: Any) -> bool:
@@ -211,15 +266,19 @@ def _is_fractional(label: Any) -> bool:
 
 def _category_name(value: Any, cell: float) -> str:
     """The same however the value came: 7, 7.0 and "7" are one category."""
-    if cell == cell:
-        return f"{cell + 0.0:.17g}" if cell.is_integer() else repr(float(cell))
-    return str(_storable(str(value))).strip()[:_SHOWN_LENGTH]
+    return _category_text(float(cell) if abs(cell) < LARGEST_EXACT else value)[:_SHOWN_LENGTH]
+
+
+def _category_text(value: Any) -> str:
+    value = _storable(value)
+    return f"{value + 0.0:.17g}" if type(value) is float and value.is_integer() else str(value).strip()
 
 
 def _storable(value: Any) -> Any:
     """The value as JSON can hold it."""
-    if isinstance(value, np.generic):
+    if isinstance(value, np.number | np.bool_) and not isinstance(value, np.timedelta64):
         value = value.item()
     if type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
         return value
-    return str(value).encode(errors="replace").decode()
+    value = value if isinstance(value, str | float) else as_json_value(value)
+    return value if type(value) is int else str(value).encode(errors="replace").decode()

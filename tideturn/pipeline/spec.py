@@ -11,8 +11,10 @@ from msgspec import Meta
 from tideturn.errors import ConfigError, unknown_name
 from tideturn.learners.detector import ROWS_BETWEEN_FALSE_ALARMS
 from tideturn.learners.registry import learner_type, resolve_name, validated, vouch_for
+from tideturn.pipeline.cells import CellMakers
+from tideturn.pipeline.spellings import MISSING_VALUES
+from tideturn.pipeline.times import TimeReader, check_time_format
 
-MISSING_VALUES = ("", "NA", "N/A", "null", "?", "-")
 _ONLY_FOR = {
     "lags": ["regression"],
     "horizon": ["regression"],
@@ -24,6 +26,8 @@ _ONLY_FOR = {
 
 # A model from a file may be used on data that names these otherwise, and whose labels come late.
 FREE_ON_LOADING = ("target", "id", "late_labels")
+# These say how values are spelled, which may change without harm to what has been learned.
+_FREE_TO_CHANGE = ("time_format", "decimal")
 
 
 class Spec(msgspec.Struct, frozen=True, kw_only=True):
@@ -35,6 +39,8 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     target: Annotated[str, Meta(min_length=1)] | None = None
     id: str | None = None
     time: str | None = None
+    time_format: str | None = None
+    decimal: Literal[".", ","] | None = None
     group_by: str | None = None
     late_labels: bool = False  # Set by the config, from its `labels` and `label_wait`.
     timezone: str = "UTC"
@@ -61,13 +67,30 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
         return [name for name in (self.target, self.id, self.time) if name]
 
     @property
+    def named_fields(self) -> set[str]:
+        """Every field that a key names."""
+        listed = self.ignore | self.numeric | self.categorical
+        return {*self.roles, *listed, *self.features, *filter(None, [self.group_by])}
+
+    @property
     def has_calendar(self) -> bool:
         return bool(self.time) and (self.task != "clustering" if self.calendar is None else self.calendar)
 
     @property
     def derives_fields(self) -> bool:
         """Whether readers have more to do than read."""
-        return bool(self.time) or any(rule == "ip" or isinstance(rule, list) for rule in self.features.values())
+        return self.uses_times or any(rule == "ip" or isinstance(rule, list) for rule in self.features.values())
+
+    @property
+    def uses_times(self) -> bool:
+        """Whether the model itself has a use for each row's time."""
+        return self.has_calendar or (bool(self.time) and self.task == "clustering")
+
+    def cell_makers(self) -> CellMakers:
+        return CellMakers(self.missing_values, self.decimal)
+
+    def time_reader(self) -> TimeReader:
+        return TimeReader(self.timezone, self.time_format, self.cell_makers())
 
     @property
     def lag_fields(self) -> dict[str, int]:
@@ -133,11 +156,15 @@ def _refuse_contradiction(spec: Spec) -> None:
         raise ConfigError("late labels need `id`, the field that a row and its label share")
     if spec.calendar and not spec.time:
         raise ConfigError("`calendar` needs a `time` field")
+    if spec.time_format is not None:
+        check_time_format(spec.time_format)
+        if not spec.time:
+            raise ConfigError("`time_format` needs a `time` field")
 
 
 def _refuse_conflict(spec: Spec, stored: Spec, exempt: Collection[str]) -> None:
     pairs = [(key, getattr(spec, key), getattr(stored, key)) for key in Spec.__struct_fields__]
-    pairs = [pair for pair in pairs if pair[0] not in ("settings", *exempt)]
+    pairs = [pair for pair in pairs if pair[0] not in ("settings", *_FREE_TO_CHANGE, *exempt)]
     # A River model stores only the settings that were given.
     keys = spec.settings | stored.settings if ":" in spec.learner else stored.settings
     pairs += [(f"settings.{key}", spec.settings.get(key), stored.settings.get(key)) for key in keys]

@@ -6,11 +6,11 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, cast
 
+import msgspec
 import numpy as np
 
 from tideturn.learners.base import UNLABELLED, Arrays, Change, Floats, Shape, SupervisedLearner, resized
 from tideturn.pipeline.changes.monitor import Monitor
-from tideturn.pipeline.label_age import LabelAge
 from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec
 from tideturn.pipeline.task import Answers, Event, Task
@@ -26,7 +26,6 @@ class Supervised(Task):
     def __init__(self, spec: Spec, schema: Schema, partition: int) -> None:
         super().__init__(spec, schema, partition)
         self.monitor = Monitor(spec, schema)
-        self.label_age = LabelAge()
         self._wait = spec.label_delay or spec.horizon
         self._is_late = bool(self._wait) or spec.late_labels
         # A ring of the waiting rows, each with what was said of it at the time.
@@ -38,6 +37,7 @@ class Supervised(Task):
             "memos": np.zeros((self._wait, 0)),
             "n_rows": np.zeros(1, np.int64),
         }
+        self._waiting_texts: list[dict[str, str]] = [{}] * self._wait if self.learner.reads_text else []
 
     @abstractmethod
     def _blank_outputs(self, n_rows: int) -> Floats:
@@ -72,6 +72,7 @@ class Supervised(Task):
     def _run(self, rows: Rows, outputs: Floats, memos: Floats | None, in_stream: bool = True) -> None:
         if self.learner.leans_on_recent_labels:
             self.learner.label_ages = self.label_age.of_rows(rows.labels, in_stream)
+        self.learner.texts = rows.texts or ()
         self._call_learner(rows, outputs, memos)
 
     def _test_then_train(self, rows: Rows, into: Any, in_stream: bool = True) -> Any:
@@ -94,7 +95,7 @@ class Supervised(Task):
         return answers, self.monitor.watch(rows, answers, self._noticed(1))
 
     def judge(self, rows: Rows, into: Any = None, answered: Any = None) -> tuple[Answers, list[Event]]:
-        unlabelled = _unlabelled(rows.features)
+        unlabelled = _unlabelled(rows.features, rows.texts)
         if self.spec.late_labels:
             return self._hold(unlabelled, answered), []
         answers = self._test_then_train(unlabelled, into)
@@ -108,14 +109,19 @@ class Supervised(Task):
         """Score what was said of the held rows at the time, and learn them."""
         features = np.full((len(held), len(self.shape.n_values)), np.nan)
         outputs, memos, first = self._blank_outputs(len(held)), np.zeros((len(held), self.learner.memo_width)), 0
-        for header, alike in groupby(held, key=_widths_of):
-            widths = list(map(int, np.frombuffer(header).tolist()))
+        texts: list[dict[str, str]] = []
+        for header, group in groupby(held, key=_widths_of):
+            widths, alike = list(map(int, np.frombuffer(header).tolist())), list(group)
+            if self.learner.reads_text:
+                size = 8 * (3 + sum(widths))
+                texts += [msgspec.msgpack.decode(row[size:]) if row[size:] else {} for row in alike]
+                alike = [row[:size] for row in alike]
             table, column = np.frombuffer(b"".join(alike)).reshape(-1, 3 + sum(widths)), 3
             for array, width in zip((features, outputs, memos), widths, strict=True):
                 array[first : first + len(table), :width] = table[:, column : column + width]
                 column += width
             first += len(table)
-        rows, earlier = truths._replace(features=features), self._answers(outputs)
+        rows, earlier = truths._replace(features=features, texts=texts), self._answers(outputs)
         earlier.decide()
         self._score(rows, earlier)
         if not frozen:
@@ -123,7 +129,7 @@ class Supervised(Task):
         return self.monitor.watch(rows, earlier, None if frozen else self._noticed(1))
 
     def _hold(self, rows: Rows, answered: Any) -> Answers:
-        """A held row is its three widths, which grow with the shape, then its features, outputs and memo."""
+        """A held row is its three widths, which grow with the shape, then its features, outputs, memo and texts."""
         answers: Any = self._answers(self._blank_outputs(len(rows.labels)))
         parts = rows.features, answers.outputs, np.zeros((len(rows.labels), self.learner.memo_width))
         self._run(rows, *parts[1:])
@@ -133,14 +139,19 @@ class Supervised(Task):
         widths = np.full((len(rows.labels), 3), [part.shape[1] for part in parts], np.float64)
         table = np.concatenate([widths, *parts], axis=1)
         answers.held = table.view(f"V{8 * table.shape[1]}").ravel().tolist()
+        if rows.texts:
+            answers.held = list(map(bytes.__add__, answers.held, map(msgspec.msgpack.encode, rows.texts)))
         return cast(Answers, answers)
 
     def state(self) -> Arrays:
-        return _prefixed("monitor", self.monitor.state()) | _prefixed("waiting", self._waiting) | self.label_age.state()
+        texts = {"waiting_texts": np.frombuffer(msgspec.msgpack.encode(self._waiting_texts), np.uint8)}
+        parts = _prefixed("monitor", self.monitor.state()) | _prefixed("waiting", self._waiting)
+        return parts | texts | self.label_age.state()
 
     def restore(self, arrays: Arrays) -> None:
         self.monitor.restore(_unprefixed("monitor", arrays))
         self._waiting = _unprefixed("waiting", arrays)
+        self._waiting_texts = msgspec.msgpack.decode(arrays["waiting_texts"].tobytes()) or self._waiting_texts
         self.label_age.restore(arrays)
 
     def _noticed(self, calls_per_row: int) -> list[Change] | None:
@@ -154,7 +165,9 @@ class Supervised(Task):
         while done < len(outputs):
             slot = int(self._waiting["n_rows"][0]) % self._wait
             part = slice(done, min(len(outputs), done + self._wait - slot))
-            arriving = Rows(rows.features[part], rows.labels[part], rows.targets[part], None)
+            arriving = Rows(
+                rows.features[part], rows.labels[part], rows.targets[part], None, rows.texts and rows.texts[part]
+            )
             events += [(done + row, fields) for row, fields in self._exchange(arriving, slot, outputs[part])]
             done = part.stop
         answers = self._answers(outputs)
@@ -174,6 +187,10 @@ class Supervised(Task):
             due = _unlabelled(held["features"])
         both = _unlabelled(np.repeat(arriving.features, 2, axis=0))
         both.features[late::2], both.labels[late::2], both.targets[late::2] = due[:3]
+        if arriving.texts:
+            texts = [each for each in arriving.texts for _ in range(2)]
+            texts[late::2] = self._waiting_texts[slot : slot + n_rows]
+            both, self._waiting_texts[slot : slot + n_rows] = both._replace(texts=texts), arriving.texts
         memos, said = np.repeat(held["memos"], 2, axis=0), self._blank_outputs(2 * n_rows)
         self._run(both, said, memos)
         outputs[:] = said[1 - late :: 2]
@@ -194,8 +211,8 @@ class Supervised(Task):
         return events
 
 
-def _unlabelled(features: Floats) -> Rows:
-    return Rows(features, np.full(len(features), UNLABELLED), np.full(len(features), np.nan), None)
+def _unlabelled(features: Floats, texts: list[dict[str, str]] | None = None) -> Rows:
+    return Rows(features, np.full(len(features), UNLABELLED), np.full(len(features), np.nan), None, texts)
 
 
 def _prefixed(prefix: str, arrays: Arrays) -> Arrays:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tideturn.errors import ConfigError, unknown_name
 from tideturn.learners.base import Arrays, Learner, Shape
 from tideturn.learners.registry import create_learner
+from tideturn.pipeline.label_age import LabelAge
 from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec
 
@@ -43,6 +44,7 @@ class Task(ABC):
         self.spec = spec
         self.schema = schema
         self.shape = Shape()
+        self.label_age = LabelAge()
         self.one_answer: Any = None  # Room for one row's answer, which `predict` and `learn` may write `into`.
         self.learner: Learner = create_learner(spec.task, spec.learner, spec.settings)
         self.learner.names = lambda: schema.names
@@ -60,6 +62,9 @@ class Task(ABC):
             raise ConfigError(f"{name} takes under {learner.most_values:,} values of a field: lower max_categories.")
         self.shape = shape
         self.learner.reshape(shape)
+
+    def replace_class(self, code: int) -> None:  # noqa: B027
+        """The schema has given a stale class's code to a new one."""
 
     @abstractmethod
     def predict(self, rows: Rows, into: Any = None) -> Answers:

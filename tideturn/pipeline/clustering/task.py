@@ -17,12 +17,12 @@ from tideturn.learners.clustering.summaries import Summaries
 from tideturn.learners.compiling import row_kernel
 from tideturn.pipeline.clustering.quality import quality
 from tideturn.pipeline.clustering.space import Space, counts_up
+from tideturn.pipeline.clustering.timeline import Timeline
 from tideturn.pipeline.clustering.tracking import carry_ids
 from tideturn.pipeline.clustering.view import Places, View, empty_view, new_places, new_view, place, widened
 from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec
 from tideturn.pipeline.task import Answers, Event, Task
-from tideturn.pipeline.times import Timeline
 
 IDS_PER_PARTITION = 10**9
 

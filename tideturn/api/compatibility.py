@@ -12,6 +12,10 @@ class Compatible:
     _parameters: dict[str, Any]
     _pipeline: Pipeline
 
+    @property
+    def learner(self) -> str:
+        return str(self._parameters["learner"])
+
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         return dict(self._parameters)
 

@@ -1,0 +1,42 @@
+"""Parquet and Arrow files, and folders of Parquet parts."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+
+PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+
+_BUFFER_BYTES = 1 << 20
+_CELLS_PER_BATCH = 200_000
+
+
+def read_parquet(stream: IO[bytes]) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    file = pyarrow.parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+    yield from file.iter_batches(_rows_per_batch(file.metadata.num_columns), use_threads=False)
+
+
+def read_parquet_parts(folder: Path, parts: list[Path]) -> Iterator[Any]:
+    """A folder named like `region=north` gives its parts that column. A part may lack columns that others have."""
+    import pyarrow.dataset
+
+    dataset = pyarrow.dataset.dataset(list(map(str, parts)), partitioning="hive", partition_base_dir=str(folder))
+    schemas = [dataset.schema, *(fragment.physical_schema for fragment in dataset.get_fragments())]
+    dataset = dataset.replace_schema(pa.unify_schemas(schemas, promote_options="permissive"))
+    n_rows = _rows_per_batch(len(dataset.schema))
+    yield from dataset.to_batches(batch_size=n_rows, batch_readahead=1, fragment_readahead=1)
+
+
+def read_arrow(stream: IO[bytes], is_file: bool) -> Iterator[Any]:
+    reader = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+    for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
+        batch.validate(full=True)
+        n_rows = _rows_per_batch(batch.num_columns)
+        yield from (batch.slice(first, n_rows) for first in range(0, len(batch), n_rows))
+
+
+def _rows_per_batch(n_columns: int) -> int:
+    return max(1, _CELLS_PER_BATCH // max(1, n_columns))
