@@ -9,9 +9,13 @@ CHOSEN = 'pipeline=~"$pipeline", partition=~"$partition"'
 CURVE = "class, threshold"
 
 
-def _over_partitions(series: str, by: str, how: str = "sum") -> str:
-    """While a partition moves, two workers show its counts; `max` takes them once."""
-    return f"{how} by (pipeline{by and ', '}{by}) (max without (instance) ({series}))"
+def _once(series: str) -> str:
+    """A partition's series, whichever worker shows it. While the partition moves, two may."""
+    return f"max without (instance) ({series})"
+
+
+def _over_partitions(values: str, by: str, how: str = "sum") -> str:
+    return f"{how} by (pipeline{by and ', '}{by}) ({values})"
 
 
 def _series(metric: str, only: str = "") -> str:
@@ -19,15 +23,20 @@ def _series(metric: str, only: str = "") -> str:
 
 
 def rate(metric: str, by: str = "", only: str = "") -> str:
-    return _over_partitions(f"rate({_series(f'{metric}_total', only)}[$__rate_interval])", by)
+    """The workers' series are joined first. Each alone covers only a part of the window after a move."""
+    return _over_partitions(f"rate({_once(_series(f'{metric}_total', only))}[$__rate_interval:5s])", by)
 
 
-def increase(metric: str, span: str, by: str = "") -> str:
-    return _over_partitions(f"increase({_series(f'{metric}_total')}[{span}])", by)
+def per_step(metric: str, by: str = "") -> str:
+    """How far a counter rose since the chart's previous point, so that each event is in one bar."""
+    now, before = (
+        _once(f"last_over_time({_series(f'{metric}_total')}[5m]{shift})") for shift in ("", " offset $__interval")
+    )
+    return _over_partitions(f"clamp_min({now} - {before}, 0)", by)
 
 
 def gauge(metric: str, by: str = "", how: str = "sum") -> str:
-    return _over_partitions(_series(metric), by, how)
+    return _over_partitions(_once(_series(metric)), by, how)
 
 
 def per_scored_row(metric: str, by: str = "") -> str:
@@ -106,7 +115,7 @@ CHANGES = chart(
     "Changes",
     "shift and drift: the error rose, abruptly or gradually. sampling: the inputs moved.",
     "short",
-    {"{{kind}}": f"round({increase('changes', '$__rate_interval', 'kind')})"},
+    {"{{kind}}": per_step("changes", "kind")},
     style=BARS,
 )
 

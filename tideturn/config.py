@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -86,6 +87,11 @@ class PipelineConfig:
     def title(self) -> str:
         return self.name if self.role == "model" else f"{self.name}.{self.role}"
 
+    def topic_names(self) -> list[str]:
+        """Every topic that any stage of the pipeline reads or writes."""
+        own = [(stage.topics.input, *stage.topics.state(stage.has_store)) for stage in self.stages()]
+        return list(dict.fromkeys(chain(self.topics.outputs(self.spec.task), *own)))
+
     def stages(self) -> list["PipelineConfig"]:
         """In the order in which records pass through them."""
         wanted: dict[Role, Any] = {
@@ -101,7 +107,12 @@ def load_config(path: Path) -> dict[str, PipelineConfig]:
         file, broker = _read(path)
         if not file.pipelines:
             raise ConfigError("there is no [pipelines.NAME] table")
-        return {name: _pipeline(name, keys, file, broker) for name, keys in file.pipelines.items()}
+        pipelines = {name: _pipeline(name, keys, file, broker) for name, keys in file.pipelines.items()}
+        for config in pipelines.values():
+            for stage in config.stages()[:-1]:
+                if stage.title in pipelines:
+                    raise ConfigError(f"the name {stage.title!r} clashes with a stage of the pipeline {config.name!r}")
+        return pipelines
 
 
 def load_broker(path: Path | None, address: str | None) -> Broker:

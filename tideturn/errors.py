@@ -13,6 +13,14 @@ REJECTION_CODES = (
 class TideturnError(Exception):
     """Something that the user can put right. Commands print the message and exit with status 2."""
 
+    exit_status = 2
+
+
+class CrashError(TideturnError):
+    """A failure that is no fault of the user's, and that a restart may cure. Commands exit with status 1."""
+
+    exit_status = 1
+
 
 class ConfigError(TideturnError, ValueError):
     """A wrong option, setting or config key."""

@@ -71,6 +71,9 @@ class Broker:
             return None
         try:
             context = ssl.create_default_context(cafile=security.ca_file)
+            if security.ca_file:
+                # Python 3.13 also demands extensions that many private authorities, such as Strimzi's, leave out.
+                context.verify_flags &= ~ssl.VERIFY_X509_STRICT
             if security.cert_file:
                 context.load_cert_chain(security.cert_file, security.key_file, security.key_password or "")
         except OSError as error:

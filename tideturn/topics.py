@@ -99,6 +99,8 @@ class Commit(msgspec.Struct, frozen=True, kw_only=True):
     digest: str = ""
     history: tuple[Kept, ...] = ()  # The latest first.
     progress: Progress = Progress()
+    topic_ids: dict[str, str] = {}  # Of the input and the state's topics, by name, as they were when this was written.
+    gaps_below: int = 0  # Input that compaction has removed below this offset was gone at the start, or was let go.
     # Orders, which the owner carries out at the watermark.
     freeze: bool | None = None
     roll_back_to: Kept | None = None

@@ -1,29 +1,30 @@
-# While a partition moves, two workers show its counts. `max without (instance)` takes them once.
+# A counter follows its partition from worker to worker. `max without (instance)` joins the workers' series into one,
+# and the increase is taken of that, since each series alone covers only a part of the window.
 groups:
   - name: tideturn
     rules:
       - record: pipeline:tideturn_rows:increase10m
-        expr: sum by (pipeline) (max without (instance) (increase(tideturn_rows_total[10m])))
+        expr: sum by (pipeline) (increase(max without (instance) (tideturn_rows_total)[10m:30s]))
       - record: pipeline:tideturn_scored_rows:increase10m
-        expr: sum by (pipeline) (max without (instance) (increase(tideturn_scored_rows_total[10m])))
+        expr: sum by (pipeline) (increase(max without (instance) (tideturn_scored_rows_total)[10m:30s]))
       - record: pipeline:tideturn_joined_labels:increase10m
-        expr: sum by (pipeline) (max without (instance) (increase(tideturn_join_outcomes_total{outcome="joined"}[10m])))
+        expr: sum by (pipeline) (increase(max without (instance) (tideturn_join_outcomes_total{outcome="joined"})[10m:30s]))
       - record: pipeline_class:tideturn_class_rows:increase1h
-        expr: sum by (pipeline, class) (max without (instance) (increase(tideturn_class_rows_total[1h])))
+        expr: sum by (pipeline, class) (increase(max without (instance) (tideturn_class_rows_total)[1h:30s]))
       - record: pipeline_class:tideturn_class_correct_rows:increase1h
-        expr: sum by (pipeline, class) (max without (instance) (increase(tideturn_class_correct_rows_total[1h])))
+        expr: sum by (pipeline, class) (increase(max without (instance) (tideturn_class_correct_rows_total)[1h:30s]))
       - record: pipeline:tideturn_lag_records:sum
         expr: sum by (pipeline) (max without (instance) (tideturn_lag_records))
 
       - alert: TideturnWorseThanBaseline
         expr: |
           (
-            max by (pipeline) (sum by (pipeline, baseline) (max without (instance) (increase(tideturn_baseline_correct_rows_total[10m]))))
-              - sum by (pipeline) (max without (instance) (increase(tideturn_correct_rows_total[10m])))
+            max by (pipeline) (sum by (pipeline, baseline) (increase(max without (instance) (tideturn_baseline_correct_rows_total)[10m:30s])))
+              - sum by (pipeline) (increase(max without (instance) (tideturn_correct_rows_total)[10m:30s]))
               > 0.02 * pipeline:tideturn_scored_rows:increase10m
             or
-            sum by (pipeline) (max without (instance) (increase(tideturn_absolute_error_total[10m])))
-              > 1.1 * min by (pipeline) (sum by (pipeline, baseline) (max without (instance) (increase(tideturn_baseline_absolute_error_total[10m]))))
+            sum by (pipeline) (increase(max without (instance) (tideturn_absolute_error_total)[10m:30s]))
+              > 1.1 * min by (pipeline) (sum by (pipeline, baseline) (increase(max without (instance) (tideturn_baseline_absolute_error_total)[10m:30s])))
           )
           and pipeline:tideturn_scored_rows:increase10m >= 100
         for: 10m
@@ -45,7 +46,7 @@ groups:
           summary: "{{ $labels.pipeline }} finds the class {{ $labels.class }} under half as often as it did"
 
       - alert: TideturnConceptChanged
-        expr: sum by (pipeline) (increase(tideturn_changes_total{kind=~"shift|drift"}[5m])) > 0
+        expr: sum by (pipeline) (increase(max without (instance) (tideturn_changes_total{kind=~"shift|drift"})[5m:30s])) > 0
         labels: {severity: info}
         annotations:
           summary: "The concept of {{ $labels.pipeline }} has changed"
@@ -59,7 +60,7 @@ groups:
 
       - alert: TideturnRejections
         expr: |
-          sum by (pipeline, reason) (max without (instance) (increase(tideturn_rejected_rows_total[10m])))
+          sum by (pipeline, reason) (increase(max without (instance) (tideturn_rejected_rows_total)[10m:30s]))
             > on (pipeline) group_left () 0.01 * pipeline:tideturn_rows:increase10m
         for: 5m
         labels: {severity: warning}
@@ -79,7 +80,7 @@ groups:
 
       - alert: TideturnLabelsNotJoining
         expr: |
-          sum by (pipeline) (max without (instance) (increase(tideturn_early_labels_total[10m])))
+          sum by (pipeline) (increase(max without (instance) (tideturn_early_labels_total)[10m:30s]))
             > 2 * pipeline:tideturn_joined_labels:increase10m
         for: 10m
         labels: {severity: warning}

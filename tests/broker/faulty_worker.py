@@ -11,6 +11,7 @@ from tideturn.agents import status
 from tideturn.agents.checkpoints import Checkpoints
 from tideturn.agents.commits import Transactions
 from tideturn.agents.partition import Partition
+from tideturn.agents.processors import ModelProcessor
 from tideturn.cli.main import main
 
 POINTS = {
@@ -23,9 +24,33 @@ POINTS = {
 }
 
 
+def break_first_pipeline(point):
+    """On a record that says "boom", once. The pipeline whose name ends in -b is spared."""
+    deliver, process, struck = Partition.deliver, ModelProcessor.process, []
+
+    def is_due(config, records):
+        return not config.name.endswith("-b") and not struck and any(b"boom" in record.value for record in records)
+
+    async def crashing(self, fetch):
+        if is_due(self._config, fetch.records):
+            struck.append(None)
+            raise RuntimeError("the agent has broken")
+        await deliver(self, fetch)
+
+    async def buggy(self, records, *rest):
+        if is_due(self._config, records):
+            raise ZeroDivisionError("a bug")
+        return await process(self, records, *rest)
+
+    Partition.deliver, ModelProcessor.process = (deliver, buggy) if point == "a bug" else (crashing, process)
+
+
 def arm(point, nth, number):
     if point == "stuck agent":
         status.STUCK_SECONDS, Partition.deliver = 12, lambda *_: asyncio.Event().wait()
+        return
+    if point in ("a bug", "faust crashes"):
+        break_first_pipeline(point)
         return
     owner, name, when = POINTS[point]
     original, calls = getattr(owner, name), []

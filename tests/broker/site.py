@@ -66,8 +66,8 @@ class Site:
         lines = [f'broker = "{self.broker}"', "session_timeout = 6"]
         lines += [f"security.{key} = {json.dumps(str(value))}" for key, value in self.security.items()]
         for each, (keys, interval) in self.pipelines.items():
-            lines += [f"[pipelines.{each}]", f'input = "{self.name}"', f"checkpoint_interval = {interval}"]
-            lines += [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
+            lines += [f"[pipelines.{each}]", f"checkpoint_interval = {interval}"]
+            lines += [f"{key} = {json.dumps(value)}" for key, value in ({"input": self.name} | keys).items()]
         self.config.write_text("\n".join(lines))
 
     def create_input(self, n_partitions=1, topic=None, n_replicas=1, **settings):

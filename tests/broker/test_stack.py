@@ -56,7 +56,12 @@ class Stack(contextlib.ExitStack):
 
     def query(self, text, pipeline=".*"):
         """The finite values, by their labels."""
-        for name, value in {"$pipeline": pipeline, "$partition": ".*", "$__rate_interval": "1h"}.items():
+        for name, value in {
+            "$pipeline": pipeline,
+            "$partition": ".*",
+            "$__rate_interval": "1h",
+            "$__interval": "1s",
+        }.items():
             text = text.replace(name, value)
         answer = json.loads(get(f"{HOST}:{self.port}/api/v1/query?{urllib.parse.urlencode({'query': text})}") or "{}")
         results = answer.get("data", {}).get("result", ())

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from tests.stack.tools import mounted, run
+from tests.stack.tools import DASHBOARDS, mounted, run
 
 FOLDER = mounted("prometheus")["/etc/prometheus"]
 (GROUP,) = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"]
@@ -97,6 +97,8 @@ CASES = [
     ("PipelineDown", {}, {"healthy": ("1x150 0x29", level(1)), "rows_total": (rising(1), rising(1))}),
     ("PipelineDown", {}, {"rows_total": ("1x150 stale", rising(1))}),
     ("PipelineDown", {}, {"recovering": ("0x150 1x29", "0x177 1x2")}),
+    # A partition that fails and is opened again, over and over, is seen to have recovered at some scrapes.
+    ("PipelineDown", {}, {"healthy": ("1x150 0x29", level(1)), "recovering": ("0x150" + " 1 1 0" * 10, level(0))}),
     ("NoWorkers", {"pipeline": None}, {"healthy": ("1x20 stale", "1x30 stale")}),
 ]
 
@@ -123,6 +125,51 @@ def test_an_alert_fires_for_the_bad_pipeline_alone(tmp_path, name, labels, serie
         {"eval_time": f"{minute}m", "alertname": rule["alert"], "exp_alerts": alerts}
         for minute, alerts in ((10, []), (MINUTES, [fired]))
     ]
-    tests = [{"interval": "1m", "input_series": inputs, "alert_rule_test": checks}]
-    (tmp_path / "test.yml").write_text(yaml.safe_dump({"rule_files": [str(FOLDER / "alerts.yml")], "tests": tests}))
-    run("promtool", "test", "rules", tmp_path / "test.yml")
+    run_rule_test(tmp_path, {"interval": "1m", "input_series": inputs, "alert_rule_test": checks})
+
+
+def run_rule_test(folder, test):
+    (folder / "test.yml").write_text(yaml.safe_dump({"rule_files": [str(FOLDER / "alerts.yml")], "tests": [test]}))
+    run("promtool", "test", "rules", folder / "test.yml")
+
+
+def on_two_workers(metric, count_at, labels=""):
+    """A counter by the five seconds. Its partition goes to worker b at 600 s, and back to a at 700 s."""
+    spans = {"a": lambda second: not 600 <= second < 710, "b": lambda second: 610 <= second < 700}
+    return [
+        {
+            "series": f'tideturn_{metric}{{pipeline="p", partition="0", instance="{worker}"{labels}}}',
+            "values": " ".join(str(count_at(second)) if is_shown(second) else "stale" for second in range(0, 1000, 5)),
+        }
+        for worker, is_shown in spans.items()
+    ]
+
+
+def panel_query(title, **variables):
+    query = next(panel for panel in DASHBOARDS["accuracy"]["panels"] if panel["title"] == title)["targets"][0]["expr"]
+    for name, value in ({"pipeline": "p", "partition": ".*"} | variables).items():
+        query = query.replace(f"${name}", value)
+    return query
+
+
+def test_rates_stay_true_while_a_partition_moves(tmp_path):
+    queries = {panel_query("Rows", __rate_interval="5m"): 100, "pipeline:tideturn_rows:increase10m / 600": 100}
+    checks = [
+        {
+            "expr": f"round({query}, 10)",
+            "eval_time": time,
+            "exp_samples": [{"labels": '{pipeline="p"}', "value": value}],
+        }
+        for query, value in queries.items()
+        for time in ("11m", "13m", "15m")
+    ]
+    inputs = on_two_workers("rows_total", lambda second: 10**6 + 100 * second)
+    run_rule_test(tmp_path, {"interval": "5s", "input_series": inputs, "promql_expr_test": checks})
+
+
+@pytest.mark.parametrize("second", [400, 605, 650])
+def test_one_change_is_drawn_as_one_even_during_a_move(tmp_path, second):
+    bars = f"sum_over_time(({panel_query('Changes', __interval='5s')})[15m:5s])"
+    check = {"expr": bars, "eval_time": "16m", "exp_samples": [{"labels": '{pipeline="p", kind="shift"}', "value": 1}]}
+    inputs = on_two_workers("changes_total", lambda now: 3 + (now >= second), ', kind="shift"')
+    run_rule_test(tmp_path, {"interval": "5s", "input_series": inputs, "promql_expr_test": [check]})

@@ -13,10 +13,13 @@ from aiokafka.errors import KafkaError
 
 from tideturn.agents.checkpoints import CLOSING_KEY, CLOSING_VALUE
 from tideturn.agents.cluster import TokenFile, open_admin, open_producer, prepare_topics
+from tideturn.agents.commits import refuse_taken_name
 from tideturn.agents.partition import Partition
 from tideturn.agents.status import PartitionStatus, StageStatus
+from tideturn.agents.topic_ids import TopicWatch
 from tideturn.agents.transport import BulkTransport, Fetch, FetchSchema
 from tideturn.config import PipelineConfig
+from tideturn.errors import TideturnError
 from tideturn.security import Broker
 
 _PREPARE_SECONDS = 90
@@ -30,12 +33,40 @@ _ROCKSDB = {
 }
 
 
+class FaustFailedError(Exception):
+    """Faust has crashed, or is stuck outside its group. A new app may do better."""
+
+
+async def prepare_stage(config: PipelineConfig) -> None:
+    """A broker that has just died stays in the cluster's metadata for a while, and may be the one asked."""
+    deadline = time.monotonic() + _PREPARE_SECONDS
+    while True:
+        try:
+            return await _prepare_stage(config)
+        except (KafkaError, TimeoutError) as error:
+            if not getattr(error, "retriable", True) or time.monotonic() > deadline:
+                raise TideturnError(f"a request to Kafka failed: {error!r}") from None
+            await asyncio.sleep(0.5)
+
+
+async def _prepare_stage(config: PipelineConfig) -> None:
+    async with open_admin(config.broker) as admin:
+        await refuse_taken_name(admin, config)
+        n_partitions = await prepare_topics(admin, config)
+    # A crash may have left a deletion as the changelog's last record.
+    async with open_producer(config.broker) as producer:
+        changelog = config.topics.changelog
+        await asyncio.gather(
+            *[await producer.send(changelog, CLOSING_VALUE, CLOSING_KEY, p) for p in range(n_partitions)]
+        )
+
+
 class PipelineApp:
     """Faust provides membership, the agent, the table and its recovery. Offsets and outputs are ours."""
 
-    def __init__(self, status: StageStatus, data_dir: Path) -> None:
+    def __init__(self, status: StageStatus, data_dir: Path, watch: TopicWatch) -> None:
         config = self.config = status.config
-        self._status = status
+        self._status, self._watch = status, watch
         self._partitions: dict[int, Partition] = {}
         app = self._app = _new_faust_app(config, data_dir)
         raw: dict[str, Any] = {
@@ -57,33 +88,13 @@ class PipelineApp:
         app.agent(source, name="learn")(self._learn)
         app.on_partitions_revoked.connect(self._on_revoked)
 
-    async def prepare(self) -> None:
-        """A broker that has just died stays in the cluster's metadata for a while, and may be the one asked."""
-        deadline = time.monotonic() + _PREPARE_SECONDS
-        while True:
-            try:
-                return await self._prepare()
-            except (KafkaError, TimeoutError) as error:
-                if not getattr(error, "retriable", True) or time.monotonic() > deadline:
-                    raise
-                await asyncio.sleep(0.5)
-
-    async def _prepare(self) -> None:
-        topics = self.config.topics
-        async with open_admin(self.config.broker) as admin:
-            n_partitions = await prepare_topics(admin, self.config)
-        # A crash may have left a deletion as the changelog's last record.
-        async with open_producer(self.config.broker) as producer:
-            sends = [await producer.send(topics.changelog, CLOSING_VALUE, CLOSING_KEY, p) for p in range(n_partitions)]
-            await asyncio.gather(*sends)
-
     async def run(self) -> None:
         """Run until cancelled, or until a partition or Faust fails."""
         starting = asyncio.create_task(self._app.start())
         try:
             await self._supervise(starting)
         finally:
-            self._status.has_stopped = True
+            self._status.failing_since = self._status.failing_since or time.monotonic()
             await self._close_partitions()
             stopping = asyncio.create_task(self._app.stop())
             await asyncio.wait([stopping], timeout=_CLOSE_SECONDS)
@@ -97,21 +108,22 @@ class PipelineApp:
     async def _supervise(self, starting: asyncio.Task[None]) -> None:
         app, progress, progressed_at = self._app, None, time.monotonic()
         while True:
-            for task in (starting, *(partition.task for partition in self._partitions.values())):
-                if task.done() and not task.cancelled():
-                    task.result()
-            if app.crashed:
-                raise RuntimeError("Faust has crashed") from app.crash_reason
+            for partition in self._partitions.values():
+                if partition.task.done() and not partition.task.cancelled():
+                    partition.task.result()
+            if app.crashed or (starting.done() and (starting.cancelled() or starting.exception())):
+                raise FaustFailedError(f"Faust has crashed: {app.crash_reason or starting!r}")
             ready = starting.done() and not app.rebalancing and app.consumer.flow_active
             if ready:
                 await self._open_partitions()
-            self._status.is_assigned, self._status.checked_at = ready, time.monotonic()
+                self._status.failing_since = None
             # After some group errors aiokafka never rejoins, and Faust does not notice.
             recovered = sum(offset or 0 for offset in app.tables.recovery.active_offsets.values())
             if ready or recovered != progress:
                 progress, progressed_at = recovered, time.monotonic()
             elif time.monotonic() - progressed_at > _STALL_SECONDS:
-                raise RuntimeError(f"a rebalance has made no progress for {_STALL_SECONDS} s")
+                raise FaustFailedError(f"a rebalance has made no progress for {_STALL_SECONDS} s")
+            self._status.is_assigned, self._status.checked_at = ready, progressed_at
             await asyncio.sleep(0.5 if ready else 0.05)
 
     async def _open_partitions(self) -> None:
@@ -121,12 +133,12 @@ class PipelineApp:
         )
         for number in (inputs & changelogs) - self._partitions.keys():
             self._partitions[number] = Partition(
-                PartitionStatus(self.config, number, self._status.is_read), self._table
+                PartitionStatus(self.config, number, self._status.is_read), self._table, self._watch
             )
         self._status.partitions = [partition.status for partition in self._partitions.values()]
         if inputs - changelogs:
             # The input has gained partitions. Growing the changelog brings a rebalance that pairs them up.
-            await self.prepare()
+            await prepare_stage(self.config)
             producer: Any = self._app.producer
             await producer._producer.client.force_metadata_update()
 
@@ -146,6 +158,7 @@ def _new_faust_app(config: PipelineConfig, data_dir: Path) -> Any:
         broker_credentials=_faust_credentials(config.broker),
         store="rocksdb://",
         datadir=data_dir / config.title,
+        env={},  # Otherwise variables such as BROKER_URL and APP_VERSION would override these arguments.
         web_enabled=False,
         topic_allow_declare=False,
         topic_disable_leader=True,

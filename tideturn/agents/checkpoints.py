@@ -80,13 +80,18 @@ class Checkpoints:
         # The handle is not kept, because Faust closes a database by dropping its last reference.
         return self._table.data._db_for_partition(self._partition)
 
-    async def open(self, commit: Commit, reader: Any) -> None:
-        """Find the keys of the checkpoints that a commit record names."""
+    @property
+    def is_in_kafka(self) -> bool:
+        return bool(self._committed)
+
+    async def open(self, commit: Commit, reader: Any, is_changelog_new: bool) -> None:
+        """Find the keys of the checkpoints that a commit record names. A new changelog has none of them."""
         for index_keys in filter(None, {commit.checkpoint, *(kept.checkpoint for kept in commit.history)}):
             with suppress(StateError):  # It matters only if that checkpoint is loaded.
                 index = await _read_index(index_keys, self._disk, reader, self._changelog)
                 self._keys_of[index_keys] = [*index_keys, *index.keys]
-        self._committed = {_checksum_of(key): key for key in self._keys_of.get(commit.checkpoint, ())}
+        if not is_changelog_new:
+            self._committed = {_checksum_of(key): key for key in self._keys_of.get(commit.checkpoint, ())}
 
     async def load(self, index_keys: Sequence[str], reader: Any) -> State:
         return await read_checkpoint(index_keys, self._disk, reader, self._changelog)

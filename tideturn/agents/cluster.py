@@ -15,9 +15,12 @@ from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.errors import (
+    InvalidConfigurationError,
     InvalidPartitionsError,
+    InvalidRequestError,
     KafkaError,
     NodeNotReadyError,
+    PolicyViolationError,
     SaslAuthenticationFailed,
     TopicAlreadyExistsError,
     UnknownTopicOrPartitionError,
@@ -31,6 +34,9 @@ from tideturn.security import Broker
 
 _CONNECT_SECONDS = 8
 _CREATE_SECONDS = 30
+# Managed clusters forbid some settings. A topic works without these, so they are left out in turn.
+_OPTIONAL_SETTINGS = ("segment.bytes", "max.message.bytes")
+_REFUSED_SETTING = (PolicyViolationError, InvalidConfigurationError, InvalidRequestError)
 
 
 class UnreachableError(TideturnError, ConnectionError):
@@ -163,6 +169,7 @@ async def describe_topics(admin: Any) -> dict[str, list[Any]]:
 
 async def ensure_topics(admin: Any, settings: Mapping[str, dict[str, str]], n_partitions: int, n_replicas: int) -> None:
     """Create the topics that are missing and grow those with too few partitions. Others may be doing so too."""
+    settings = dict(settings)
     async with asyncio.timeout(_CREATE_SECONDS):
         while True:
             existing = await describe_topics(admin)
@@ -173,7 +180,10 @@ async def ensure_topics(admin: Any, settings: Mapping[str, dict[str, str]], n_pa
             if not missing and not small:
                 return
             for name, code, *reason in (await admin.create_topics(missing)).topic_errors if missing else ():
-                if code and code != TopicAlreadyExistsError.errno:
+                optional = [key for key in _OPTIONAL_SETTINGS if key in settings[name]]
+                if for_code(code) in _REFUSED_SETTING and optional:
+                    settings[name] = {key: value for key, value in settings[name].items() if key != optional[0]}
+                elif code and code != TopicAlreadyExistsError.errno:
                     raise TideturnError(f"cannot create the topic {name}: {for_code(code).__name__} {reason}")
             if small:
                 with suppress(InvalidPartitionsError):

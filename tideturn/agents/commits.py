@@ -2,15 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
 
 import msgspec
 from aiokafka import TopicPartition
 
-from tideturn.agents.cluster import fill_batch, offset_range, open_producer, read_range
+from tideturn.agents.cluster import describe_topics, fill_batch, offset_range, open_producer, open_reader, read_range
 from tideturn.config import PipelineConfig
-from tideturn.errors import StateError
+from tideturn.errors import StateError, TideturnError
 from tideturn.pipeline.state import FORMAT_VERSION
 from tideturn.topics import Commit, Topics
 
@@ -35,6 +35,32 @@ async def read_commit(reader: Any, topics: Topics, partition: int) -> Commit:
     if start:
         raise StateError(f"its commit records were deleted from {topics.commits}")
     return first_commit(topics)
+
+
+async def refuse_taken_name(admin: Any, config: PipelineConfig) -> None:
+    """Before a worker joins the group or fences anyone, it checks that the name is not another pipeline's."""
+    source, existing = config.running.input, await describe_topics(admin)
+    readers = [Topics.of(config.name, source, "model"), Topics.of(config.name, source, "router")]
+    for topics in (topics for topics in readers if topics.commits in existing):
+        with suppress(StateError):  # The partition's owner will say what is wrong with it.
+            async with open_reader(config.broker) as reader:
+                other = (await read_commit(reader, topics, 0)).input
+            if other != source and not other.startswith(f"tideturn.{config.name}."):
+                raise TideturnError(
+                    f"its name clashes with another pipeline's: on this cluster, {config.name!r} already reads "
+                    f"{other!r}, and this config has it read {source!r}. Give this one another name."
+                )
+
+
+async def refuse_lost_commits(admin: Any, topics: Topics, partition: int) -> None:
+    """For a partition with no commit record. The group's offset is written with one, so it shows if there was any."""
+    place = TopicPartition(topics.input, partition)
+    offset = (await admin.list_consumer_group_offsets(topics.group, partitions=[place]))[place].offset
+    if offset > 0:
+        raise StateError(
+            f"partition {partition} had been read up to offset {offset}, but {topics.commits} is empty. "
+            "Was that topic deleted? To go on would lose the model and repeat the output"
+        )
 
 
 def decode_commit(value: bytes, topics: Topics) -> Commit:

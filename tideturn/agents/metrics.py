@@ -67,7 +67,9 @@ class WorkerCollector(Collector):
             name: kind(f"tideturn_{name}", meaning, labels=("pipeline", "partition", *labels))
             for name, (kind, labels, meaning) in METRICS.items()
         }
-        healthy = _Gauge("tideturn_healthy", "0 if the stage has stopped or is stuck", labels=("pipeline", "stage"))
+        healthy = _Gauge(
+            "tideturn_healthy", "0 if the stage has stopped, is stuck or keeps failing", labels=("pipeline", "stage")
+        )
         for stage in self._stages:
             healthy.add_metric((stage.config.name, stage.config.role), not any(stage.why_unhealthy()))
             for status in stage.partitions:

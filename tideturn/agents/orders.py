@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from tideturn.agents.cluster import offset_range, open_admin, open_reader, prepare_topics
 from tideturn.agents.commits import first_commit, open_transactions, read_commit
+from tideturn.agents.topic_ids import read_topic_ids
 from tideturn.config import PipelineConfig
 from tideturn.errors import ConfigError, StateError, TideturnError
 from tideturn.pipeline.times import seconds_in
@@ -32,6 +33,7 @@ class _Held:
     commit: Commit
     start: int = 0  # Of its input.
     end: int = 0
+    input_id: str | None = None
 
 
 @asynccontextmanager
@@ -41,16 +43,13 @@ async def _holding(stages: list[PipelineConfig], *, even_unreadable: bool = Fals
         reader = await stack.enter_async_context(open_reader(stages[0].broker))
         places = [(stage, p) for stage in stages for p in range(await prepare_topics(admin, stage))]
         writers = [await stack.enter_async_context(open_transactions(*place)) for place in places]
-        held = []
+        held, ids = [], await read_topic_ids(admin, [stage.topics.input for stage in stages])
         for stage, partition in places:
             commit = first_commit(stage.topics, int(time.time()))  # An epoch that cannot have been used.
             with suppress(StateError) if even_unreadable else nullcontext():
                 commit = await read_commit(reader, stage.topics, partition)
-            held.append(
-                _Held(
-                    stage, partition, commit, *await offset_range(reader, TopicPartition(stage.topics.input, partition))
-                )
-            )
+            offsets = await offset_range(reader, TopicPartition(stage.topics.input, partition))
+            held.append(_Held(stage, partition, commit, *offsets, ids.get(stage.topics.input)))
         yield held
         await asyncio.gather(*(writer.commit(h.commit, show_lag=True) for writer, h in zip(writers, held, strict=True)))
 
@@ -61,7 +60,8 @@ async def reset_pipeline(config: PipelineConfig, *, keep_model: bool, rewind: bo
         for held in partitions:
             old, topics = held.commit, held.stage.topics
             fresh = first_commit(topics, old.epoch + 1)
-            can_go_on = old.input == topics.input and old.watermark is not None and old.watermark <= held.end
+            is_same_input = old.input == topics.input and old.topic_ids.get(old.input) in (None, held.input_id)
+            can_go_on = is_same_input and old.watermark is not None and old.watermark <= held.end
             position = max(held.start, old.watermark or 0) if can_go_on else held.start
             if rewind:
                 # The routers will write the internal logs anew.
@@ -69,8 +69,9 @@ async def reset_pipeline(config: PipelineConfig, *, keep_model: bool, rewind: bo
             elif keep_model or held.stage.role != "model":
                 if held.stage.has_store and can_go_on and (old.replay_from or 0) >= held.start:
                     continue  # Nothing is lost here, and skipping its replay would lose waiting rows.
-                fresh = replace(old, input=topics.input, rows=0, digest="")
-            held.commit = replace(fresh, replay_from=position, watermark=position)
+                kept_ids = {name: topic_id for name, topic_id in old.topic_ids.items() if name != old.input}
+                fresh = replace(old, input=topics.input, rows=0, digest="", topic_ids=kept_ids)
+            held.commit = replace(fresh, replay_from=position, watermark=position, gaps_below=held.end)
     return sum(held.stage.role == "model" for held in partitions)
 
 

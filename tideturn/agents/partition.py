@@ -8,19 +8,21 @@ from collections import deque
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-import msgspec
 from aiokafka import TopicPartition
 from aiokafka import errors as kafka
+from msgspec.structs import replace
 
 from tideturn.agents.checkpoints import Checkpoints
-from tideturn.agents.cluster import offset_range, open_reader
-from tideturn.agents.commits import open_transactions, read_commit
+from tideturn.agents.cluster import offset_range, open_admin, open_reader
+from tideturn.agents.commits import first_commit, open_transactions, read_commit, refuse_lost_commits
 from tideturn.agents.processors import open_processor
 from tideturn.agents.session import InputLostError, Session
 from tideturn.agents.status import PartitionStatus, place_of
 from tideturn.agents.stores import StoreLog
+from tideturn.agents.topic_ids import QUICKEST_REMAKE_SECONDS, TopicWatch
 from tideturn.agents.transport import ROWS_PER_FETCH, Fetch
-from tideturn.errors import ConfigError, TideturnError
+from tideturn.errors import ConfigError, StateError, TideturnError
+from tideturn.topics import Commit
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +39,16 @@ _HOPELESS = (
 
 
 class Partition:
-    def __init__(self, status: PartitionStatus, table: Any) -> None:
+    def __init__(self, status: PartitionStatus, table: Any, watch: TopicWatch) -> None:
         config, number = status.config, status.number
-        self.status, self._config, self._table = status, config, table
+        self.status, self._config, self._table, self._watch = status, config, table, watch
         self._log = logging.LoggerAdapter(log, place_of(config, number))
         self._consumer = table.app.consumer
         self._input = TopicPartition(config.topics.input, number)
         self._inbox: deque[Fetch] = deque()
         self._arrived, self._drained = asyncio.Event(), asyncio.Event()
         self._sought_at = float("inf")  # Fetches taken before this are from the wrong place.
+        self._taken_at = 0.0  # When the latest fetch that was used had come.
         self._closing = False
         self.task = asyncio.create_task(self._run(), name=f"{config.title}[{number}]")
 
@@ -73,7 +76,7 @@ class Partition:
             except _HOPELESS as error:
                 raise TideturnError(f"the broker refused a request: {error!r}") from None
             except (kafka.KafkaError, kafka.IllegalOperation, OSError) as error:
-                self.status.opening()
+                self.status.has_failed(error)
                 self._log.warning("going back to the last commit after %r", error)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._wait_for_closing(), _REOPEN_SECONDS)
@@ -97,20 +100,21 @@ class Partition:
         checkpoints, store_log = Checkpoints(self._table, number), None
         async with open_reader(config.broker) as reader:
             async with asyncio.timeout(_STEP_SECONDS):
+                await self._watch.confirm(time.monotonic())
                 transactions = await resources.enter_async_context(open_transactions(config, number))
                 commit = await read_commit(reader, config.topics, number)
                 start, end = await offset_range(reader, self._input)
+                if commit == first_commit(config.topics):
+                    async with open_admin(config.broker) as admin:
+                        await refuse_lost_commits(admin, config.topics, number)
             if commit.replay_from is None:
-                commit = msgspec.structs.replace(commit, replay_from=start, watermark=start)
-            if commit.input != config.topics.input:
-                raise ConfigError(
-                    f"it is set up to read {config.topics.input!r}, but has been reading {commit.input!r}."
-                )
-            await checkpoints.open(commit, reader)
+                commit = replace(commit, replay_from=start, watermark=start, gaps_below=end)
+            commit, is_changelog_new = self._with_present_topics(commit)
+            await checkpoints.open(commit, reader, is_changelog_new)
             if config.has_store:
                 store_log = StoreLog(config.topics.store, number, commit.epoch, self._table.app.conf.datadir)
                 resources.callback(store_log.store.close)
-                await store_log.recover(commit, reader)
+                await store_log.recover(commit, reader, self.status.moved)
             load = functools.partial(checkpoints.load, reader=reader)
             processor = await open_processor(config, number, commit, load, store_log.store if store_log else None)
         session = Session(self.status, commit, processor, transactions, checkpoints, store_log)
@@ -119,9 +123,24 @@ class Partition:
             # Nothing will arrive to show that this partition has caught up.
             await session.take(Fetch(number, end, end, [], time.monotonic(), 0))
         source = "a checkpoint" if commit.checkpoint else "a new model" if config.role == "model" else "no state"
-        self.status.moved_at = time.monotonic()
+        self.status.moved(end - session.position)
         self._log.info("running from offset %d with %s", commit.watermark, source)
         return session
+
+    def _with_present_topics(self, commit: Commit) -> tuple[Commit, bool]:
+        """The commit with today's topic ids, if it is about the same input and store; and if the changelog is new."""
+        topics, ids = self._config.topics, self._watch.ids
+        replaced = {name for name, then in commit.topic_ids.items() if (ids.get(name) or then) != then}
+        if commit.input != topics.input:
+            raise ConfigError(f"it is set up to read {topics.input!r}, but has been reading {commit.input!r}.")
+        if topics.input in replaced:
+            raise InputLostError(f"{topics.input} was deleted and made again, so the offsets read are not its own.")
+        if topics.store in replaced:
+            raise StateError(f"{topics.store} was deleted")
+        present = {name: ids[name] for name in (topics.input, topics.store, topics.changelog) if ids.get(name)}
+        if topics.changelog in replaced:  # The session's first checkpoint fills it again, from the local disk.
+            return replace(commit, topic_ids=present, history=()), True
+        return replace(commit, topic_ids=present), False
 
     async def _step(self, session: Session) -> None:
         if not self._inbox:
@@ -133,7 +152,7 @@ class Partition:
             if not self._inbox and wait >= _QUIET_SECONDS and not self._closing:
                 await self._check_silence(session)
             if not self.status.lag:
-                self.status.moved_at = time.monotonic()
+                self.status.moved()
         elif self._inbox[0].first != session.position:
             await self._seek(session.position, needed_end=session.position)
         else:
@@ -141,8 +160,12 @@ class Partition:
             while self._inbox and self._inbox[0].first == fetch.end and len(fetch.records) < ROWS_PER_FETCH // 2:
                 following = self._inbox.popleft()
                 fetch.records += following.records
-                fetch.end = following.end
+                fetch.end, fetch.n_behind, fetch.taken_at = following.end, following.n_behind, following.taken_at
+                fetch.n_compacted += following.n_compacted
             self._drained.set()
+            if fetch.taken_at - self._taken_at > QUICKEST_REMAKE_SECONDS:  # The records may be of another topic.
+                await self._watch.confirm(fetch.taken_at)
+            self._taken_at = fetch.taken_at
             await session.take(fetch)
         await session.do_duties()
 
@@ -159,9 +182,12 @@ class Partition:
         async with open_reader(self._config.broker) as reader:
             start, end = await offset_range(reader, self._input)
         if start > offset:
-            raise InputLostError(f"offsets {offset} to {start - 1} of {self._input.topic} were deleted before use")
+            deleted = f"offsets {offset} to {start - 1} of {self._input.topic} were deleted before use"
+            raise InputLostError(f"{deleted}. Is the retention too short?")
         if end < needed_end:
-            raise InputLostError(f"{self._input.topic} ends at offset {end}, but was read up to {needed_end}")
+            raise InputLostError(
+                f"{self._input.topic} ends at offset {end}, but was read up to {needed_end}. Was it made again?"
+            )
         # A fetch from the old place may still slip in; it will not fit, and brings us back here.
         self._sought_at = time.monotonic()
         await self._consumer.seek_wait({self._input: offset})

@@ -77,7 +77,7 @@ class AvroDecoder:
                 aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=10)) as session,
                 session.get(self._address.joinpath(*path)) as response,
             ):
-                answer = await response.json(content_type=None)
+                answer = await response.json(content_type=None) if response.status in (200, 404) else None
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise RegistryUnavailableError(f"the schema registry at {shown} gave {type(error).__name__}") from None
         if isinstance(answer, dict) and response.status == 404 and answer.get("error_code") == _NO_SUCH_SCHEMA:

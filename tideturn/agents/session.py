@@ -58,7 +58,7 @@ class Session:
         self._committed_at = self._lag_shown_at = self._checkpointed_at = time.monotonic()
         self._lag_shown_for: int | None = None
         self._has_orders = commit.freeze is not None or commit.roll_back_to is not None
-        self._must_checkpoint = processor.has_state and (not commit.checkpoint or self._has_orders)
+        self._must_checkpoint = processor.has_state and (not checkpoints.is_in_kafka or self._has_orders)
         self._behind, self._progress = False, commit.progress
         if not self.replaying:
             self._show()
@@ -70,12 +70,14 @@ class Session:
     async def take(self, fetch: Fetch) -> None:
         """Process a fetch that starts at `position`."""
         records, self._behind = fetch.records, fetch.n_behind > _ROWS_BEHIND
-        self._status.lag, self._status.moved_at = max(0, fetch.n_behind), time.monotonic()
+        self._status.lag = max(0, fetch.n_behind) + fetch.end - fetch.first
+        self._check_compaction(fetch)
         if self.replaying:
             n_replayed = bisect_left(records, self._watermark, key=_offset)
             await self._process(records[:n_replayed], True, publish=False)
             records, self.position = records[n_replayed:], min(fetch.end, self._watermark)
             if self.replaying:
+                self._status.moved(fetch.n_behind)
                 return
             self._check_replay()
             self._show()
@@ -84,9 +86,10 @@ class Session:
         try:
             await self._process(records, fetch.n_behind > 0, publish=True)
         except RegistryUnavailableError:
-            await self._commit_outputs(checkpoint=False)
+            await self._commit_outputs(checkpoint=self._must_checkpoint)
             raise
         self.position = fetch.end
+        self._status.moved(fetch.n_behind)
         self._status.took(records)
 
     def next_duty_at(self) -> float:
@@ -140,11 +143,18 @@ class Session:
         status.unsaved = self._rows
         status.show(self._processor.scored(self._progress), self._processor.reading() if status.is_read else no_samples)
 
+    def _check_compaction(self, fetch: Fetch) -> None:
+        if fetch.n_compacted:
+            topic, span = self._config.topics.input, f"from offset {fetch.first} to {fetch.end - 1}"
+            if fetch.first >= self._commit.gaps_below:
+                raise InputLostError(f"{topic} was compacted before use: {span}, {fetch.n_compacted} records are gone.")
+            self._processor.say_once(f"{topic} has been compacted, so only the records that remain are learned")
+
     def _check_replay(self) -> None:
         if self._rows != self._commit.rows:
             raise InputLostError(
                 f"the model had learned {self._commit.rows} records since its checkpoint, but the input now has "
-                f"{self._rows} there (it was compacted or replaced)"
+                f"{self._rows} there (it was compacted or replaced)."
             )
         if self._digest.hexdigest() != self._commit.digest:
             self._must_checkpoint = True
@@ -161,8 +171,8 @@ class Session:
         commit = replace(commit, rows=self._rows, digest=self._digest.hexdigest(), progress=progress)
         show_lag = checkpoint or now - self._lag_shown_at >= _SHOW_LAG_SECONDS
         await self._transactions.commit(commit, show_lag=show_lag)
+        self._status.has_committed(is_progress=self.position > self._watermark or not self._status.lag)
         self._commit, self._watermark = commit, self.position
-        self._status.has_committed()
         if show_lag:
             if checkpoint or self._lag_shown_for != self.position:
                 self._show()

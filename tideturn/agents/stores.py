@@ -1,5 +1,6 @@
 """Keeping a partition's store safe: its changes go to a compacted topic, in the checkpoint's transaction."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ class StoreLog:
         self.store = Store(Path(data_dir, f"store-{partition}"))
         self._outdated: set[bytes] = set()  # Keys from before a reset, to be deleted.
 
-    async def recover(self, commit: Commit, reader: Any) -> None:
+    async def recover(self, commit: Commit, reader: Any, on_progress: Callable[[], None]) -> None:
         """Rebuild the store, unless the disk is at exactly the committed checkpoint."""
         if commit.checkpoint and self.store.version == _version(commit):
             return
@@ -35,6 +36,7 @@ class StoreLog:
                 self.store.put(record.key.removeprefix(self._prefix), record.value)
             if self.store.is_full:
                 self.store.flush()
+                on_progress()
         self.confirm(commit)
 
     async def write_changes(self, transactions: Transactions) -> None:

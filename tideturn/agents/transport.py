@@ -4,11 +4,14 @@ Faust spends some 70 microseconds on an event, twenty times the budget for a row
 reaches into the consumers of Faust and aiokafka, which is why both are pinned.
 """
 
+import functools
 import logging
 import time
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import faust
@@ -34,9 +37,31 @@ class Fetch:
     records: list[Any]  # Each has `offset`, `timestamp`, `key` and `value`.
     taken_at: float
     n_behind: int  # Offsets that the broker had beyond `end`.
+    n_compacted: int = 0  # Offsets that held neither a record, an aborted record nor a transaction's marker.
 
     def __repr__(self) -> str:
         return f"Fetch({self.partition}, {self.first}, {self.end})"  # Users' data stays out of logs.
+
+
+class _Batches:
+    """Stands in for aiokafka's `MemoryRecords`, and notes the offsets of each batch that belongs to a transaction."""
+
+    def __init__(self, batches: Any) -> None:
+        self.has_next, self._next_batch = batches.has_next, batches.next_batch
+        self._spans: list[tuple[int, int]] = []
+
+    def next_batch(self) -> Any:
+        batch = self._next_batch()
+        if batch.is_transactional or batch.is_control_batch:
+            self._spans.append((batch.base_offset, batch.next_offset))
+        return batch
+
+    def n_hidden(self, first: int, end: int, records: list[Any]) -> int:
+        """The offsets in a range that went to markers and aborted batches: those batches that gave no record."""
+        spans = [(max(low, first), min(high, end)) for low, high in self._spans]
+        self._spans = [span for span in self._spans if span[1] > end]
+        place = functools.partial(bisect_left, records, key=attrgetter("offset"))
+        return sum(high - low for low, high in spans if low < high and place(low) == place(high))
 
 
 class _Fetches:
@@ -46,6 +71,7 @@ class _Fetches:
         self._partition, self._records, self._log_end = partition, records, log_end
         # The parser's own record has all that we need; wrapping it costs as much as decoding its JSON.
         records._consumer_record = lambda _, record: record
+        records._records = self._batches = _Batches(records._records)
 
     @property
     def next_fetch_offset(self) -> int:
@@ -58,7 +84,8 @@ class _Fetches:
             end = self.next_fetch_offset
             if end == first:
                 return
-            yield Fetch(self._partition, first, end, records, time.monotonic(), self._log_end - end)
+            n_compacted = end - first - len(records) - self._batches.n_hidden(first, end, records)
+            yield Fetch(self._partition, first, end, records, time.monotonic(), self._log_end - end, n_compacted)
 
 
 class _ConsumerThread(driver.AIOKafkaConsumerThread):

@@ -1,4 +1,4 @@
-"""The worker process: every pipeline of a config, until a signal or a failure."""
+"""The worker process: every pipeline of a config, until a signal or until none is left."""
 
 import asyncio
 import fcntl
@@ -11,29 +11,33 @@ from itertools import count
 from pathlib import Path
 from typing import IO
 
-from tideturn.agents.app import PipelineApp
+from aiokafka.errors import KafkaError
+
+from tideturn.agents.app import FaustFailedError, PipelineApp, prepare_stage
+from tideturn.agents.cluster import UnreachableError
 from tideturn.agents.endpoint import serving
 from tideturn.agents.session import InputLostError
 from tideturn.agents.status import StageStatus
+from tideturn.agents.topic_ids import TopicLostError, TopicWatch
 from tideturn.config import PipelineConfig
-from tideturn.errors import ConfigError, StateError, TideturnError
+from tideturn.errors import ConfigError, CrashError, StateError, TideturnError
 from tideturn.pipeline.core import warm_up
 
 log = logging.getLogger(__name__)
 
+_RESTART_SECONDS = 5.0
+
 
 async def run_worker(configs: Collection[PipelineConfig], data_dir: Path, endpoint: tuple[str, int] | None) -> None:
-    """A pipeline that needs a person stops alone. Any other failure ends the worker, to be restarted."""
+    """Whatever goes wrong in one pipeline, the others go on."""
     own_dir, lock = _claim_directory(data_dir)
-    stages = [StageStatus(stage, is_read=bool(endpoint)) for config in configs for stage in config.stages()]
+    pipelines = [_RunningPipeline(config, own_dir, is_read=bool(endpoint)) for config in configs]
+    stages = [stage for pipeline in pipelines for stage in pipeline.stages]
     with lock, serving(stages, *endpoint) if endpoint else nullcontext():
-        apps = [PipelineApp(stage, own_dir) for stage in stages]
-        for app in apps:
-            await app.prepare()
-        for config in configs:
-            warm_up(config.options)  # Compiling holds the GIL for longer than a group's timeout.
+        for pipeline in pipelines:
+            await pipeline.prepare()
         gc.freeze()  # The collector need never look at all that has been imported.
-        tasks = [asyncio.create_task(_run_pipeline([a for a in apps if a.config.name == c.name])) for c in configs]
+        tasks = [asyncio.create_task(pipeline.run()) for pipeline in pipelines if not pipeline.failure]
 
         def stop() -> None:
             for task in tasks:
@@ -42,32 +46,79 @@ async def run_worker(configs: Collection[PipelineConfig], data_dir: Path, endpoi
 
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop)
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
-        stop()
-        await asyncio.wait(tasks)
-        if stopped := [task.result() for task in tasks if not task.cancelled()]:
-            raise TideturnError(f"stopped for the reason logged above: {', '.join(stopped)}")
+        await asyncio.gather(*tasks, return_exceptions=True)
+    if failures := {pipeline.name: pipeline.failure for pipeline in pipelines if pipeline.failure}:
+        is_for_a_person = all(isinstance(failure, TideturnError) for failure in failures.values())
+        raise (TideturnError if is_for_a_person else CrashError)(
+            f"stopped for the reason logged above: {', '.join(failures)}"
+        )
 
 
-async def _run_pipeline(stages: list[PipelineApp]) -> str:
-    name = stages[0].config.name
-    try:
-        async with asyncio.TaskGroup() as group:
-            for stage in stages:
-                group.create_task(stage.run())
-    except* TideturnError as errors:
-        log.error("%s has stopped: %s", name, _with_way_out(errors.exceptions[0], name), extra={"pipeline": name})
-    return name
+class _RunningPipeline:
+    """All the stages of one pipeline, which stop together."""
+
+    def __init__(self, config: PipelineConfig, data_dir: Path, is_read: bool) -> None:
+        self.name, self._config, self._data_dir = config.name, config, data_dir
+        self.stages = [StageStatus(stage, is_read) for stage in config.stages()]
+        self.failure: Exception | None = None
+
+    async def prepare(self) -> None:
+        """This comes before any pipeline runs, since compiling holds the GIL for longer than a group's timeout."""
+        try:
+            for stage in self.stages:
+                await prepare_stage(stage.config)
+            warm_up(self._config.options)
+        except UnreachableError:
+            raise  # All pipelines share the cluster.
+        except Exception as error:
+            self._fail(error)
+
+    async def run(self) -> None:
+        watch = TopicWatch(self._config)
+        tasks = [asyncio.create_task(job) for job in (watch.run(), *(self._run_stage(s, watch) for s in self.stages))]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        except Exception as error:
+            self._fail(error)
+        finally:
+            for task in tasks[1:]:
+                task.cancel()
+            await asyncio.wait(tasks[1:])
+            tasks[0].cancel()  # The stages need the watch for as long as they are closing.
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _run_stage(self, stage: StageStatus, watch: TopicWatch) -> None:
+        while True:
+            try:
+                await PipelineApp(stage, self._data_dir, watch).run()
+            except (FaustFailedError, KafkaError, UnreachableError, TimeoutError) as error:
+                log.error("%s is starting again after %r", stage.config.title, error, extra={"pipeline": self.name})
+                await asyncio.sleep(_RESTART_SECONDS)
+
+    def _fail(self, error: Exception) -> None:
+        self.failure = error
+        for stage in self.stages:
+            stage.has_stopped = True
+        shows_traceback = not isinstance(error, TideturnError) and logging.getLogger("faust").isEnabledFor(logging.INFO)
+        message, place = _with_way_out(error, self.name), {"pipeline": self.name}
+        log.error("%s has stopped: %s", self.name, message, extra=place, exc_info=error if shows_traceback else None)
 
 
 def _with_way_out(error: Exception, name: str) -> str:
     afresh = f"`tideturn reset CONFIG {name}` starts afresh."
     if isinstance(error, InputLostError):
-        keeping = f"`tideturn reset CONFIG {name} --keep-model` accepts the loss"
-        return f"{error}. Is the retention too short? {keeping}; {afresh}"
+        return f"{error} `tideturn reset CONFIG {name} --keep-model` accepts the loss; {afresh}"
+    if isinstance(error, TopicLostError):
+        return f"{error}. Restart the worker: it makes an output topic anew, and says what to do about any other."
     if isinstance(error, StateError):
         return f"its state cannot be read: {error}. {afresh}"
-    return f"{error} {afresh}" if isinstance(error, ConfigError) else str(error)
+    if isinstance(error, TideturnError):
+        return f"{error} {afresh}" if isinstance(error, ConfigError) else str(error)
+    cause = f"{type(error).__name__}: {error}"
+    return (
+        f"an unexpected error ({cause}). Nothing is lost. Restart the worker to try again, with --verbose for details."
+    )
 
 
 def _claim_directory(data_dir: Path) -> tuple[Path, IO[str]]:

@@ -96,7 +96,7 @@ def worker(
             raise
         is_ours = isinstance(error, TideturnError | OSError)
         log.critical("%s", error, exc_info=not is_ours)
-        raise typer.Exit(2 if is_ours else 1) from None
+        raise typer.Exit(getattr(error, "exit_status", 2) if is_ours else 1) from None
 
 
 @app.command("compile")
@@ -327,4 +327,4 @@ def main() -> None:
     except (TideturnError, OSError) as error:
         cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
         print(f"Error: {cause}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(getattr(error, "exit_status", 2))

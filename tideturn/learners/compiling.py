@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import numba
 import platformdirs
 import xxhash
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, UserProvidedCacheLocator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -91,11 +91,23 @@ class _QuickCache(FunctionCache):  # type: ignore[misc]
         with self._guard_against_spurious_io_errors():
             return self._load_overload(sig, target_context)
 
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError):  # The cache is read-only or full, so the next run compiles this kernel again.
+            super().save_overload(sig, data)
+
+
+class CacheFolder(UserProvidedCacheLocator):  # type: ignore[misc]
+    """Numba's own locator passes over a folder that it cannot write to, such as one in a container's image."""
+
+    def ensure_cache_path(self) -> None:
+        Path(self.get_cache_path()).mkdir(parents=True, exist_ok=True)
+
 
 def _compile(function: Function, **options: Any) -> Function:
     # Numba's cache notices edits to a kernel's own file but not to the kernels that it calls, so
     # the cache folder is named after both. Being the user's, it also suits a read-only install.
-    configured = numba.config.CACHE_DIR
+    configured, locators = numba.config.CACHE_DIR, numba.config.CACHE_LOCATOR_CLASSES
+    numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.CacheFolder"
     base = Path(configured) if configured else platformdirs.user_cache_path("tideturn") / "kernels"
     numba.config.CACHE_DIR = str(base / _fingerprint(function.__module__))
     try:
@@ -105,7 +117,7 @@ def _compile(function: Function, **options: Any) -> Function:
             dispatcher._cache = _QuickCache(function)
         return cast(Function, dispatcher)
     finally:
-        numba.config.CACHE_DIR = configured
+        numba.config.CACHE_DIR, numba.config.CACHE_LOCATOR_CLASSES = configured, locators
 
 
 @functools.cache
