@@ -6,7 +6,7 @@ import numpy as np
 
 from tideturn.learners.base import Arrays, Floats, Ints, Names, RegressionLearner, Settings, Shape, resized
 from tideturn.learners.compiling import row_kernel
-from tideturn.learners.scaling import new_scales, observe, resized_scales, standardised
+from tideturn.learners.scaling import is_wild, new_scales, observe, resized_scales, standardised
 
 _KNOTS, _KNOTS_PER_DEVIATION = 9, 1.6
 _HEIGHT, _VISITS = range(2)
@@ -16,7 +16,14 @@ _FIRST_VISITS_PER_LINE, _MOST_VISITS_PER_LINE = 1.0, 10.0
 
 @row_kernel()
 def _run(
-    numeric: Ints, lines: Floats, scales: Floats, positions: Floats, rows: Floats, targets: Floats, predictions: Floats
+    numeric: Ints,
+    lines: Floats,
+    scales: Floats,
+    target_scales: Floats,
+    positions: Floats,
+    rows: Floats,
+    targets: Floats,
+    predictions: Floats,
 ) -> None:
     for i in range(len(rows)):
         total = 0.0
@@ -29,6 +36,10 @@ def _run(
         predictions[i, 0] = total
         if targets[i] != targets[i]:
             continue
+        if observe(target_scales, 0, targets[i]) or is_wild(target_scales, 0, total):
+            # Heights in a unit that is gone would take thousands of rows to wear down.
+            lines.fill(0.0)
+            total = 0.0
         error, n_lines = targets[i] - total, len(numeric) + 2
         for f in numeric:
             for knot in (int(positions[f]), int(positions[f]) + 1):
@@ -46,7 +57,7 @@ class Curves(RegressionLearner):
 
     def __init__(self) -> None:
         super().__init__(Settings())
-        self.lines, self.scales = np.zeros((0, 2, _KNOTS)), new_scales()
+        self.lines, self.scales, self.target_scales = np.zeros((0, 2, _KNOTS)), new_scales(), new_scales(1)
         self.reshape(self.shape)
 
     def reshape(self, shape: Shape) -> None:
@@ -55,13 +66,13 @@ class Curves(RegressionLearner):
         self._numeric, self._positions = np.flatnonzero(np.equal(shape.n_values, 0)), np.zeros(n_features)
 
     def run(self, rows: Floats, targets: Floats, predictions: Floats) -> None:
-        _run(self._numeric, self.lines, self.scales, self._positions, rows, targets, predictions)
+        _run(self._numeric, self.lines, self.scales, self.target_scales, self._positions, rows, targets, predictions)
 
     def describe(self, names: Names) -> dict[str, Any]:
         return {names.features[f]: self.lines[f, _HEIGHT].tolist() for f in self._numeric.tolist()}
 
     def state(self) -> Arrays:
-        return {"lines": self.lines, "scales": self.scales}
+        return {"lines": self.lines, "scales": self.scales, "target_scales": self.target_scales}
 
     def restore(self, arrays: Arrays) -> None:
         for name, array in self.state().items():

@@ -10,7 +10,7 @@ from tideturn.learners.blend.curves import Curves
 from tideturn.learners.blend.experts import Blend, Member, Memories, Panel
 from tideturn.learners.blend.stacking import ORDER_EXPERTS, STACK_STATE, expert_weights, new_stack, stack_rows
 from tideturn.learners.compiling import row_kernel
-from tideturn.learners.linear.regressor import LinearRegressor, LinearRegressorSettings
+from tideturn.learners.linear.regressor import N_EXPERTS, LinearRegressor, LinearRegressorSettings
 from tideturn.learners.neighbours.base import KNNSettings
 from tideturn.learners.neighbours.regressor import KNNRegressor
 from tideturn.learners.scaling import CLIP, COUNT, deviation, new_scales, observe
@@ -38,21 +38,41 @@ def _add(base: Floats, opinions: Floats) -> None:
         opinions[i, 0, 0] += base[i, 0, 0]
 
 
+@row_kernel()
+def _note_shifts(answers: Floats, experts: Floats, steady: int, shifts: Floats) -> None:
+    for i in range(len(answers)):
+        shifts[i] = experts[i, steady] - answers[i, 0]
+
+
+class _Linear(Member):
+    """The first stage. `shifts` has, for each row of the latest block, the way from its answer to a steady one."""
+
+    learner: LinearRegressor
+
+    def make_room(self, width: int) -> None:
+        super().make_room(width)
+        self._experts, self.shifts = np.zeros((len(self._outputs), N_EXPERTS)), np.zeros(len(self._outputs))
+
+    def consult(self, rows: Floats, truths: Floats, memos: Floats) -> Floats:
+        outputs = self._outputs[: len(rows)]
+        self.learner.run_experts(rows, truths, outputs, self._experts, memos)
+        _note_shifts(outputs, self._experts, self.learner.steady_expert, self.shifts)
+        self.latest: Floats = outputs.reshape(len(rows), 1, 1)
+        return self.latest
+
+
 class _Stage(Member):
     """A learner of what the stage before it gets wrong. Its opinion is that stage's plus its own."""
 
-    def __init__(self, name: str, learner: RegressionLearner, before: "_Stage | None" = None) -> None:
+    def __init__(self, name: str, learner: RegressionLearner, before: "_Linear | _Stage") -> None:
         super().__init__(name, learner)
         self._before, self.scales = before, new_scales(1)
 
     def consult(self, rows: Floats, truths: Floats, memos: Floats) -> Floats:
-        if self._before is None:
-            self.latest: Floats = super().consult(rows, truths, memos)
-        else:
-            base, errors = self._before.latest, np.empty(len(rows))
-            _screen(self.scales, truths, base, errors)
-            self.latest = super().consult(rows, errors, memos)
-            _add(base, self.latest)
+        base, errors = self._before.latest, np.empty(len(rows))
+        _screen(self.scales, truths, base, errors)
+        self.latest: Floats = super().consult(rows, errors, memos)
+        _add(base, self.latest)
         return self.latest
 
 
@@ -60,10 +80,11 @@ class AutoRegressor(Blend, RegressionLearner):
     """A blend of a linear fit, curves, k-NN and the latest targets. Needs no tuning."""
 
     settings_type = AutoRegressorSettings
+    leans_on_recent_labels = True
 
     def __init__(self, settings: AutoRegressorSettings) -> None:
         super().__init__(settings)
-        linear = _Stage("linear", LinearRegressor(LinearRegressorSettings()))
+        self._linear = linear = _Linear("linear", LinearRegressor(LinearRegressorSettings()))
         curves = _Stage("curves", Curves(), linear)
         neighbours = KNNSettings(window=settings.window)
         self._corrections = curves, _Stage("curves + knn", KNNRegressor(neighbours), curves)
@@ -82,9 +103,10 @@ class AutoRegressor(Blend, RegressionLearner):
         self.panel.reshape(shape, 1)
 
     def run_late(self, rows: Floats, truths: Floats, outputs: Floats, memos: Floats) -> None:
-        start = self.panel.memo_width
+        start, stages = self.panel.memo_width, (self._corrected, 1 + len(self._corrections), self._linear.shifts)
         for block, said in self.panel.consult(rows, truths, memos):
-            stack_rows(self.stack, said, self._corrected, truths[block], outputs[block], memos[block], start)
+            ages = self.label_ages[block]
+            stack_rows(self.stack, said, *stages, ages, truths[block], outputs[block], memos[block], start)
 
     def describe(self, names: Names) -> dict[str, Any]:
         judged = self.stack.scales[COUNT, 0] > 1

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tideturn.learners.arithmetic import exp_of_negative, normalise
-from tideturn.learners.base import Floats
+from tideturn.learners.base import Floats, Ints, Records
+from tideturn.learners.blend.recency import new_recency, note_age, note_target, trust
 from tideturn.learners.compiling import kernel, row_kernel
-from tideturn.learners.scaling import CLIP, COUNT, deviation, new_scales, observe
+from tideturn.learners.scaling import CLIP, COUNT, deviation, is_wild, new_scales, observe, present, tamed
 
 ORDER_EXPERTS = ("last value", "recent level", "curves + last error", "curves + recent error")
 
@@ -32,6 +33,7 @@ class Stack(NamedTuple):
     shares: Floats  # [expert], in the anchor.
     pulls: Floats  # [expert], on its gap from the anchor.
     covariance: Floats  # [expert, expert]: the doubt about the pulls.
+    recency: Records
     said: Floats  # Scratch, [expert].
     gaps: Floats  # Scratch, [expert].
     gain: Floats  # Scratch, [expert].
@@ -43,7 +45,8 @@ STACK_STATE = Stack._fields[:-3]
 def new_stack(n_experts: int) -> Stack:
     errors, pulls, said, gaps, gain = np.zeros((5, n_experts))
     shares, covariance = np.full(n_experts, 1 / n_experts), _PRIOR_VARIANCE * np.eye(n_experts)
-    return Stack(np.zeros(len(ORDER_EXPERTS)), new_scales(1), errors, shares, pulls, covariance, said, gaps, gain)
+    history = np.zeros(len(ORDER_EXPERTS))
+    return Stack(history, new_scales(1), errors, shares, pulls, covariance, new_recency(), said, gaps, gain)
 
 
 def expert_weights(stack: Stack) -> Floats:
@@ -53,11 +56,12 @@ def expert_weights(stack: Stack) -> Floats:
 
 
 @kernel
-def _hear(stack: Stack, opinions: Floats, corrected: int) -> None:
+def _hear(stack: Stack, opinions: Floats, corrected: int, scales: Floats) -> None:
     """Fill `said`. A learner with no opinion yet repeats the last value."""
     said, history, n_learners = stack.said, stack.history, len(opinions)
     for e in range(n_learners):
-        said[e] = opinions[e, 0] if opinions[e, 0] == opinions[e, 0] else history[_LAST_VALUE]
+        opinion = opinions[e, 0] if opinions[e, 0] == opinions[e, 0] else history[_LAST_VALUE]
+        said[e] = tamed(scales, 0, opinion)
     for j in range(len(history)):
         said[n_learners + j] = history[j] + (said[corrected] if j >= _LAST_ERROR else 0.0)
 
@@ -86,6 +90,25 @@ def _combine(stack: Stack) -> tuple[float, float]:
         stack.gaps[e] = min(max((said[e] - anchor) / typical, -_WIDEST_TERM), _WIDEST_TERM) if typical > 0 else 0.0
         move += stack.pulls[e] * stack.gaps[e]
     return anchor + move * typical, typical
+
+
+@kernel
+def _steady_answer(stack: Stack, opinions: Floats, n_stages: int, shift: float) -> float:
+    """The blend of those experts that do not lean on the latest targets: the stages and the longest memory.
+
+    The stages come first, and `shift` moves them from the linear model's answer to that of its steady expert.
+    """
+    longest, least = len(opinions) - 1, stack.errors[len(opinions) - 1]
+    for e in range(n_stages):
+        least = min(least, stack.errors[e])
+    total = weights = 0.0
+    for e in range(len(opinions)):
+        if e < n_stages or e == longest:
+            weight = exp_of_negative(_SHARPNESS * _JUDGED_ROWS * (least - stack.errors[e]) / (least + 1e-200))
+            opinion = opinions[e, 0] + (shift if e < n_stages else 0.0)
+            total += weight * (tamed(stack.scales, 0, opinion) if opinion == opinion else stack.said[e])
+            weights += weight
+    return total / weights
 
 
 @kernel
@@ -124,6 +147,7 @@ def _judge(stack: Stack, target: float) -> None:
 def _note(stack: Stack, target: float, error: float) -> None:
     history, limit = stack.history, CLIP * deviation(stack.scales, 0)
     history[_LAST_VALUE], history[_LAST_ERROR] = target, error
+    note_target(stack.recency, target, limit)
     for smooth, latest in ((_LEVEL, target), (_RECENT_ERROR, error)):
         # Measured from the latest value, so that a wild one is forgotten at the next row.
         history[smooth] = latest + min(max((1.0 - _SMOOTHING) * (history[smooth] - latest), -limit), limit)
@@ -131,17 +155,28 @@ def _note(stack: Stack, target: float, error: float) -> None:
 
 @row_kernel()
 def stack_rows(
-    stack: Stack, opinions: Floats, corrected: int, targets: Floats, out: Floats, memos: Floats, memo_start: int
+    stack: Stack,
+    opinions: Floats,
+    corrected: int,
+    n_stages: int,
+    shifts: Floats,
+    ages: Ints,
+    targets: Floats,
+    out: Floats,
+    memos: Floats,
+    memo_start: int,
 ) -> None:
     """Blend each row, then learn its target.
 
     opinions: the learners', [row, expert, 1]. corrected: the one whose errors are carried forward.
+    n_stages, shifts: for `_steady_answer`. ages: of the latest label at each row; or none, if labels are all fresh.
     memos: from `memo_start`, what the experts said; or no rows, if targets come at once.
     """
     said = stack.said
     for i in range(len(targets)):
         target, started = targets[i], stack.scales[COUNT, 0] > 0
-        _hear(stack, opinions[i], corrected)
+        scales = stack.scales[present(stack.scales, 0) :]
+        _hear(stack, opinions[i], corrected, scales)
         answered = started
         if len(memos) and target == target:
             answered = memos[i, memo_start] != 0
@@ -152,10 +187,19 @@ def stack_rows(
             for e in range(len(said)):
                 memos[i, memo_start + 1 + e] = said[e]
         prediction, typical = _combine(stack)
-        out[i, 0] = prediction if started else np.nan
+        age = ages[i] if len(ages) else 0
+        answer, freshness = prediction, trust(stack.recency, age)
+        if freshness < 1:
+            steady = _steady_answer(stack, opinions[i], n_stages, shifts[i])
+            answer = steady + freshness * (prediction - steady)
+        out[i, 0] = tamed(scales, 0, answer) if started else np.nan
         if target != target:
             continue
+        note_age(stack.recency, age, len(memos) > 0)
+        wild = is_wild(scales, 0, target)
         observe(stack.scales, 0, target)
+        if wild:
+            continue
         if answered and started:
             if typical > 0:
                 _learn_pulls(stack, min(max((target - prediction) / typical, -_WIDEST_TERM), _WIDEST_TERM))

@@ -41,13 +41,21 @@ def add(fit: Floats, point: Floats, memory: float, gaps: Floats) -> None:
     share = 1.0 / min(fit[COUNTS, TARGET], memory)
     for a in range(len(point)):
         gaps[a] = point[a] - fit[MEANS, a]
-        fit[MEANS, a] += share * gaps[a]
+        fit[MEANS, a] = fit[MEANS, a] + share * gaps[a] if share < 1 else point[a]
         for b in range(a + 1):
             fit[COVARIANCES + a, b] = (1.0 - share) * (fit[COVARIANCES + a, b] + share * gaps[a] * gaps[b])
 
 
 @kernel
-def solve(headers: Records, fit: Floats, memory: float, system: Floats) -> None:
+def forget(fit: Floats, slot: int, value: float) -> None:
+    """Make it as if an input had always had this value."""
+    fit[COEFFICIENTS, slot], fit[MEANS, slot] = 0.0, value
+    for other in range(fit.shape[1]):
+        fit[COVARIANCES + max(slot, other), min(slot, other)] = 0.0
+
+
+@kernel
+def solve(headers: Records, fit: Floats, memory: float, usual_variances: Floats, system: Floats) -> None:
     """Renew the coefficients. `system` is [slot, slot] scratch, whose first column is the right-hand side."""
     header, n_slots, n_varying = headers[0], fit.shape[1], 0
     for a in range(n_slots):
@@ -62,7 +70,10 @@ def solve(headers: Records, fit: Floats, memory: float, system: Floats) -> None:
     # With hardly more rows than inputs, an exact fit would be wild.
     ridge = 1.0 / n_rows if n_rows < 2 * n_varying - 1 else _FADED_RIDGE / memory if n_rows > memory else _LEAST_RIDGE
     for a in range(1, n_slots):
-        system[a, a] = system[a, a] * (1.0 + ridge) + header["l2"]
+        # A fading memory leaves an input that has stopped varying with a variance of rounding errors alone. A ridge
+        # in proportion to that would allow any coefficient.
+        variance = max(system[a, a], usual_variances[a]) if n_rows > memory else system[a, a]
+        system[a, a] += ridge * variance + header["l2"]
     if header["l1"] > 0:
         _descend_coordinates(system, header["l1"], fit[COEFFICIENTS])
     else:

@@ -6,44 +6,38 @@ import numpy as np
 from msgspec import Meta
 
 from tideturn.learners.base import Arrays, Floats, Names, Records, RegressionLearner, Shape
-from tideturn.learners.compiling import inline_kernel, kernel, row_kernel
+from tideturn.learners.compiling import inline_kernel, row_kernel
 from tideturn.learners.linear.descent import CURVATURE, ERROR, N_RATES, RATES, SCORE, WEIGHT, descend, score
+from tideturn.learners.linear.fitting import MEMORIES, POINT, fill_point, fit_row, has_wild_value, new_workspace
 from tideturn.learners.linear.inputs import (
     INTERCEPT,
     count_slots,
     encode,
     in_user_units,
     moved_slots,
-    observe_row,
     origin_and_inverse,
     scaled,
     slot_names,
 )
 from tideturn.learners.linear.least_squares import (
     COEFFICIENTS,
-    COUNTS,
     COVARIANCES,
     MEANS,
     TARGET,
-    add,
     new_fits,
     predict,
-    solve,
 )
 from tideturn.learners.linear.model import LOSS, SHARE, LinearModel, LinearSettings, note_experts, share_out
-from tideturn.learners.scaling import CLIP, COUNT, INVERSE, MEAN, deviation, new_scales, observe
+from tideturn.learners.scaling import CLIP, MEAN, REACH, deviation, is_wild, new_scales, present, tamed
 
-_MEMORIES = (np.inf, 300.0)  # Of the least-squares fits, in rows.
 EXPERTS = (*(f"{rate} descent" for rate in RATES), "least squares", "recent least squares")
 N_EXPERTS = len(EXPERTS)
 
-_WARM_UP = 20  # Rows for which plain least squares answers alone, and no value counts as wild.
-_ROWS_PER_SOLVE = 16
-_WILD = 50.0  # Standard deviations.
+_WARM_UP = 20  # Rows for which plain least squares answers alone.
 _JUDGED_ROWS = 200
 _SHARPNESS = 25.0  # An expert whose squared error is a 25th more than the best gets 1/e of its share.
-_LARGEST = 1e100
-_POINT, _GAPS, _SYSTEM = range(3)  # Lines of the workspace.
+_WORST_LOSS = 4.0  # Times the best. It earns no share, and an expert that has recovered soon gets under it.
+_SUPPORTED_REACHES = 4.0
 
 
 class LinearRegressorSettings(LinearSettings, frozen=True):
@@ -54,64 +48,14 @@ class LinearRegressorSettings(LinearSettings, frozen=True):
 
 
 @inline_kernel
-def _fill_point(terms: Records, scales: Floats, row: Floats, point: Floats) -> None:
-    point.fill(0.0)
-    for feature in range(len(row)):
-        term, value = terms[feature + 1], row[feature]
-        point[term["slot"]] = term["input"] if term["n_codes"] else value if value == value else scales[MEAN, feature]
-
-
-@inline_kernel
-def _is_wild(scales: Floats, column: int, value: float) -> bool:
-    distance = abs(value - scales[MEAN, column]) * scales[INVERSE, column]
-    return bool(scales[COUNT, column] >= _WARM_UP and distance > _WILD)
-
-
-@inline_kernel
-def _is_spoiled(fit: Floats, slot: int, scales: Floats, column: int) -> bool:
-    """Whether a wild value got into a fit before it could be known for one."""
-    excess = fit[COVARIANCES + slot, slot] * scales[INVERSE, column] ** 2
-    return bool(scales[COUNT, column] >= _WARM_UP and excess > _WILD**2)
-
-
-@kernel
-def _fit_row(
-    header: Records, terms: Records, scales: Floats, target_scales: Floats, fits: Floats, work: Floats, row: Floats
-) -> None:
-    point = work[_POINT]
-    wild = _is_wild(target_scales, 0, point[TARGET])
-    for feature in range(len(row)):
-        wild |= _is_wild(scales, feature, row[feature])
-        if scales[COUNT, feature] == 0 and terms[feature + 1]["n_codes"] == 0 and row[feature] == row[feature]:
-            # The rows that lacked this feature count as having had its first value, rather than 0.
-            for f in range(len(fits)):
-                fits[f, MEANS, terms[feature + 1]["first"]] = row[feature]
-    if wild:
-        return
-    for f in range(len(fits)):
-        fit = fits[f]
-        add(fit, point, _MEMORIES[f], work[_GAPS])
-        n_rows = int(fit[COUNTS, TARGET])
-        # The longer a fit's memory, the less one row moves it.
-        interval = 1 + int(min(n_rows, _MEMORIES[f])) // _ROWS_PER_SOLVE
-        if n_rows > 4 * _WARM_UP and n_rows % min(interval, 8 * _ROWS_PER_SOLVE):
-            continue
-        spoiled = _is_spoiled(fit, TARGET, target_scales, 0)
-        for feature in range(len(row)):
-            spoiled |= _is_spoiled(fit, terms[feature + 1]["first"], scales, feature)
-        if spoiled:
-            fit.fill(0.0)
-            add(fit, point, _MEMORIES[f], work[_GAPS])
-        solve(header, fit, _MEMORIES[f], work[_SYSTEM:])
-
-
-@inline_kernel
 def _judge(standings: Floats, said: Floats, target: float, spread: float) -> None:
     least = np.inf
     for expert in range(N_EXPERTS):
         error = min(abs(said[expert] - target), CLIP * spread)
         standings[LOSS, expert] += (error * error + 1e-200 - standings[LOSS, expert]) * (1 / _JUDGED_ROWS)
         least = min(least, standings[LOSS, expert])
+    for expert in range(N_EXPERTS):
+        standings[LOSS, expert] = min(standings[LOSS, expert], _WORST_LOSS * least)
     share_out(standings, _SHARPNESS / least)
 
 
@@ -141,29 +85,29 @@ def _run(
         origin, inverse = origin_and_inverse(target_scales, 0, centred)
         for rate in range(N_RATES):
             said[rate] = origin + (scratch[SCORE, rate] / inverse if inverse > 0 else 0.0)
-        if len(fits):
-            _fill_point(terms, scales, rows[i], work[_POINT])
-        for f in range(len(_MEMORIES)):
-            fitted = predict(fits[f], work[_POINT], centred) if len(fits) else said[f]
-            said[N_RATES + f] = min(max(fitted, -_LARGEST), _LARGEST) if fitted == fitted else origin
+        furthest = fill_point(terms, scales, rows[i], n_rows, work[POINT]) if len(fits) else 1.0
+        # An answer may lie outside the targets only as a number lies outside its own values. Anything more comes
+        # of coefficients that cancel, such as those of two fields that have agreed until now.
+        supported = _SUPPORTED_REACHES * furthest * target_scales[REACH, 0] + abs(target_scales[MEAN, 0] - origin)
+        for f in range(len(MEMORIES)):
+            fitted = predict(fits[f], work[POINT], centred) if len(fits) else said[f]
+            said[N_RATES + f] = fitted if abs(fitted - target_scales[MEAN, 0]) <= supported else said[f]
         blended = 0.0
         for expert in range(N_EXPERTS):
             blended += standings[SHARE, expert] * (said[expert] - origin)
-        predictions[i, 0] = origin + blended if n_rows else np.nan
+        predictions[i, 0] = tamed(target_scales[present(target_scales, 0) :], 0, origin + blended) if n_rows else np.nan
         note_experts(said, i, target == target, experts, memos)
         if target != target:
             continue
-        if n_rows >= _WARM_UP:
+        wild = is_wild(target_scales, 0, target) or has_wild_value(scales, rows[i])
+        if n_rows >= _WARM_UP and not wild:
             _judge(standings, memos[i] if len(memos) else said, target, deviation(target_scales, 0))
-        if len(fits):
-            work[_POINT, TARGET] = target
-            _fit_row(header, terms, scales, target_scales, fits, work, rows[i])
         goal = scaled(target_scales, 0, target, centred)
         for rate in range(N_RATES):
             scratch[ERROR, rate], scratch[CURVATURE, rate] = goal - scratch[SCORE, rate], 1.0
         descend(header, terms, scales, tables, scratch, inverse)
-        observe_row(terms, scales, rows[i])
-        observe(target_scales, 0, target)
+        if fit_row(header, terms, scales, target_scales, fits, work, rows[i], target, wild):
+            standings[LOSS].fill(0.0)
 
 
 class LinearRegressor(LinearModel, RegressionLearner):
@@ -179,7 +123,7 @@ class LinearRegressor(LinearModel, RegressionLearner):
     def __init__(self, settings: LinearRegressorSettings) -> None:
         super().__init__(settings, N_EXPERTS, settings.intercept)
         self.standings[SHARE] = np.arange(N_EXPERTS) == N_RATES
-        self.target_scales, self.fits = new_scales(1), new_fits(len(_MEMORIES), 1)
+        self.target_scales, self.fits = new_scales(1), new_fits(len(MEMORIES), 1)
         self._said = np.zeros(N_EXPERTS)
         self.reshape(self.shape)
 
@@ -187,18 +131,23 @@ class LinearRegressor(LinearModel, RegressionLearner):
     def memo_width(self) -> int:
         return N_EXPERTS
 
+    @property
+    def steady_expert(self) -> int:
+        """The one that follows a change of concept, but not the latest few targets."""
+        return N_EXPERTS - 1 if len(self.fits) else 0
+
     def reshape(self, shape: Shape) -> None:
         old_terms, old_fits = self.terms, self.fits
         self._lay_out(shape, 1)
         n_slots = count_slots(self.terms)
         if len(old_fits) and n_slots - 1 <= self.settings.max_rls_inputs:
             before, after = moved_slots(old_terms, self.terms)
-            self.fits = new_fits(len(_MEMORIES), n_slots)
+            self.fits = new_fits(len(MEMORIES), n_slots)
             lines = [np.r_[:COVARIANCES, COVARIANCES + slots][:, None] for slots in (before, after)]
             self.fits[:, lines[1], after] = old_fits[:, lines[0], before]
         else:
             self.fits = new_fits(0, 0)
-        self._work = np.zeros((_SYSTEM + self.fits.shape[2], self.fits.shape[2]))
+        self._work = new_workspace(self.fits.shape[2])
 
     def restore(self, arrays: Arrays) -> None:
         if not len(arrays["fits"]):  # They were given up at an earlier shape that had more slots.
@@ -216,7 +165,7 @@ class LinearRegressor(LinearModel, RegressionLearner):
         descended[INTERCEPT] += origin
         fitted = self.fits[:, COEFFICIENTS].T.copy()
         if not len(self.fits):
-            shares[: len(_MEMORIES)] += shares[N_RATES:]
+            shares[: len(MEMORIES)] += shares[N_RATES:]
             shares, fitted = shares[:N_RATES], descended[:, :0]
         elif centred:
             means = self.fits[:, MEANS].T
