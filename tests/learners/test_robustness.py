@@ -99,8 +99,8 @@ def usual_error(name, delay=0):
     return later_error(Regressor(name, label_delay=delay).test_then_train(frame, targets), targets)
 
 
-def assert_near_the_targets(predictions, targets):
-    span = np.ptp(targets)
+def assert_near_the_targets(predictions, targets, spans=1):
+    span = spans * np.ptp(targets)
     assert targets.min() - span < predictions.min() and predictions.max() < targets.max() + span
 
 
@@ -110,7 +110,8 @@ def assert_near_the_targets(predictions, targets):
 def test_an_odd_field_neither_throws_a_regressor_nor_harms_it_for_long(name, case, delay):
     frame, targets, options = disturbed(case)
     predictions = Regressor(name, label_delay=delay, **options).test_then_train(frame, targets)
-    assert_near_the_targets(predictions[delay + 1 :], targets)
+    # Some of these values fall short of wild, at up to 50 deviations, and so a true slope is rightly extended to them.
+    assert_near_the_targets(predictions[delay + 1 :], targets, spans=4 if case == "centred, times 1000" else 1)
     assert later_error(predictions, targets) < 1.25 * usual_error(name, delay)
 
 

@@ -19,17 +19,20 @@ from tideturn.learners.compiling import inline_kernel, kernel
 MEAN, INVERSE, VARIANCE, COUNT, _LOW, _HIGH, _LAST, _REPEATS, REACH, LIMIT = range(10)
 _OF_RUN = LIMIT + 1  # The same statistics follow, of the present run alone.
 # A run is either of far values or of small steps, and has their number. _PATIENCE + 1 multiplies the length it needs.
-_N_FAR, _N_SMALL_STEPS, _RUN_REACH, _RUN_TRAVEL, _LAST_NEAR, _PATIENCE = range(2 * _OF_RUN, 2 * _OF_RUN + 6)
+_N_FAR, _N_SMALL_STEPS, _RUN_REACH, _RUN_TRAVEL = range(2 * _OF_RUN, 2 * _OF_RUN + 4)
+_LAST_NEAR, _SMALL_SHARE, _PATIENCE = range(_RUN_TRAVEL + 1, _RUN_TRAVEL + 4)
 
 CLIP = 8.0  # In standard deviations.
 VALUES_TO_TRUST = 10.0
 _MEMORY = 2000.0  # In values.
 _WILD, _LONGEST_REACH = 50.0, 250.0  # In standard deviations.
-_FAR_REACHES, _WILD_REACHES = 2.0, 4.0
+_FAR_REACHES, _WILD_REACHES = 3.0, 4.0
 _REACH_KEPT, _PATIENCE_KEPT = 1.0 - 1e-4, 1.0 - 2e-4  # Per value.
 _FAR_TO_FOLLOW, _FAR_TO_RESTART = 5.0, 8.0
-_SMALL_STEP = 0.1  # In standard deviations.
+_SMALL_STEP, _TINY_STEP = 0.1, 1e-4  # In standard deviations.
+_VALUES_PER_LOOK = 64  # Small steps are common, so only this often may one start a run. A tiny one always may.
 _FEWEST_SMALL_STEPS, _MOST_SMALL_STEPS = 12.0, 128.0
+_LOOKS_REMEMBERED = 16.0
 _NARROWING = 50.0  # What the longest run of small steps must divide the deviation by. A shorter one needs more.
 _MOST_PATIENCE = 63.0
 
@@ -130,6 +133,20 @@ def set_spread(scales: Floats, column: int, variance: float, reach: float) -> No
 
 
 @inline_kernel
+def follows_far_value(scales: Floats, column: int) -> bool:
+    return bool(scales[_N_FAR, column] > 0)
+
+
+@kernel
+def believe(scales: Floats, column: int, value: float) -> None:
+    """Make room for a wild value that the caller has reason to take for true, and for more of its kind."""
+    distance = abs(value - scales[MEAN, column])
+    set_spread(scales, column, scales[VARIANCE, column] + distance**2 / min(scales[COUNT, column], _MEMORY), distance)
+    # The quiet between two such values is no change of unit.
+    scales[_PATIENCE, column] = _MOST_PATIENCE
+
+
+@inline_kernel
 def _count(scales: Floats, column: int, value: float, far: bool) -> None:
     count, mean, variance = scales[COUNT, column] + 1.0, scales[MEAN, column], scales[VARIANCE, column]
     low, high = (scales[_LOW, column], scales[_HIGH, column]) if count > 1 else (value, value)
@@ -137,7 +154,8 @@ def _count(scales: Floats, column: int, value: float, far: bool) -> None:
     if abs(gap) * scales[INVERSE, column] > CLIP:
         if count > VALUES_TO_TRUST and variance > 0:
             # Steady growth is not held back, however fast it is: each value is borne out by the one before.
-            borne_out = 0.0 if far else min(abs(scales[_LAST, column] - mean), scales[REACH, column])
+            is_growing = not far and value != scales[_LAST, column]
+            borne_out = min(abs(scales[_LAST, column] - mean), scales[REACH, column]) if is_growing else 0.0
             gap = math.copysign(min(abs(gap), max(CLIP / scales[INVERSE, column], borne_out)), gap)
         elif far:
             gap = math.copysign(scales[REACH, column], gap)
@@ -175,15 +193,17 @@ def _extend_run(scales: Floats, column: int, value: float, far: bool, step: floa
         scales[_RUN_TRAVEL, column] += step
     if far and not is_wild(scales, column, value):
         scales[_RUN_REACH, column] = max(scales[_RUN_REACH, column], abs(value - scales[MEAN, column]))
-    _count(run, column, value, is_far(run, column, value))
+    _count(run, column, value, is_wild(run, column, value))
     patience, n_steps = 1.0 + math.floor(scales[_PATIENCE, column] + 0.5), scales[_N_SMALL_STEPS, column]
-    has_lasted = scales[_N_FAR, column] >= _FAR_TO_RESTART * patience
-    if n_steps >= _FEWEST_SMALL_STEPS * patience:
+    has_lasted, has_failed = scales[_N_FAR, column] >= _FAR_TO_RESTART * patience, False
+    if n_steps >= _FEWEST_SMALL_STEPS:
         spread, shortness = deviation(run, column), _MOST_SMALL_STEPS * patience / n_steps
         # A smooth series also takes small steps, but they are small beside the run's own spread too.
         is_rough = scales[_RUN_TRAVEL, column] > 0.5 * n_steps * spread
-        has_lasted = is_rough and spread * _NARROWING * shortness**2 < deviation(scales, column)
-    if has_lasted or n_steps >= _MOST_SMALL_STEPS * patience:
+        is_narrow = spread * _NARROWING * shortness**2 < deviation(scales, column)
+        has_lasted = is_rough and is_narrow and n_steps >= _FEWEST_SMALL_STEPS * patience
+        has_failed = not is_rough or shortness <= 1
+    if has_lasted or has_failed:
         _end_run(scales, column)
     if has_lasted:
         for statistic in range(_OF_RUN):
@@ -191,6 +211,18 @@ def _extend_run(scales: Floats, column: int, value: float, far: bool, step: floa
         # A column that keeps switching between two states is better served by one scale that covers both.
         scales[_PATIENCE, column] = min(4.0 * patience - 1.0, _MOST_PATIENCE)
     return bool(has_lasted)
+
+
+@inline_kernel
+def _note_step(scales: Floats, column: int, step: float) -> bool:
+    """Whether a step is small enough to start or extend a run."""
+    size, is_looking = step * scales[INVERSE, column], int(scales[COUNT, column]) % _VALUES_PER_LOOK == 0
+    if is_looking:
+        share = scales[_SMALL_SHARE, column]
+        scales[_SMALL_SHARE, column] += ((1.0 if size < _SMALL_STEP else 1e-9) - share) / _LOOKS_REMEMBERED
+    # Most steps of a smooth or heavy-tailed column are small, and then only tiny ones are news.
+    is_news = scales[_SMALL_SHARE, column] < 0.5 and (is_looking or scales[_N_SMALL_STEPS, column] > 0)
+    return bool(size < (_SMALL_STEP if is_news else _TINY_STEP))
 
 
 @inline_kernel
@@ -206,7 +238,8 @@ def observe(scales: Floats, column: int, value: float) -> bool:
     in_run = scales[_N_FAR, column] + scales[_N_SMALL_STEPS, column] > 0
     if not far:
         scales[_LAST_NEAR, column] = value
-    if has_varied and (far or (step * scales[INVERSE, column] < _SMALL_STEP if step > 0 else in_run)):
+    is_small = step > 0 and _note_step(scales, column, step)
+    if has_varied and (far or (is_small if step > 0 else in_run)):
         if _extend_run(scales, column, value, far, step):
             return True
     elif in_run:

@@ -13,7 +13,21 @@ from tideturn.learners.arithmetic import exp_of_negative, normalise
 from tideturn.learners.base import Floats, Ints, Records
 from tideturn.learners.blend.recency import new_recency, note_age, note_target, trust
 from tideturn.learners.compiling import kernel, row_kernel
-from tideturn.learners.scaling import CLIP, COUNT, deviation, is_wild, new_scales, observe, present, tamed
+from tideturn.learners.scaling import (
+    CLIP,
+    COUNT,
+    LIMIT,
+    MEAN,
+    VALUES_TO_TRUST,
+    believe,
+    deviation,
+    follows_far_value,
+    is_wild,
+    new_scales,
+    observe,
+    present,
+    tamed,
+)
 
 ORDER_EXPERTS = ("last value", "recent level", "curves + last error", "curves + recent error")
 
@@ -24,6 +38,7 @@ _SHARPNESS = 0.2  # Per judged row, for an error twice the best one.
 _PRIOR_VARIANCE, _RENEWAL = 0.02, 3e-4
 _WIDEST_TERM = 20.0  # In typical errors.
 _LEAST_NOISE = 0.3
+_LONGEST_JUMP = 4.0  # Times the distance at which a target is wild.
 
 
 class Stack(NamedTuple):
@@ -112,6 +127,16 @@ def _steady_answer(stack: Stack, opinions: Floats, n_stages: int, shift: float) 
 
 
 @kernel
+def _is_credible(scales: Floats, target: float, foreseen: float) -> bool:
+    """Whether a wild target was foreseen by the linear model, or is a jump that is modest beside the level itself."""
+    if scales[COUNT, 0] <= VALUES_TO_TRUST or follows_far_value(scales, 0):
+        return False
+    distance = abs(target - scales[MEAN, 0])
+    is_modest = distance < min(0.9 * abs(scales[MEAN, 0]), _LONGEST_JUMP * scales[LIMIT, 0])
+    return bool(is_modest or abs(target - foreseen) < 0.5 * distance)
+
+
+@kernel
 def _learn_pulls(stack: Stack, miss: float) -> None:
     """Noise in proportion to the miss makes this a fit of absolute errors, which no one row can throw."""
     gaps, gain, covariance = stack.gaps, stack.gain, stack.covariance
@@ -197,6 +222,9 @@ def stack_rows(
             continue
         note_age(stack.recency, age, len(memos) > 0)
         wild = is_wild(scales, 0, target)
+        if wild and _is_credible(stack.scales, target, opinions[i, 0, 0]):
+            believe(stack.scales, 0, target)
+            wild = False
         observe(stack.scales, 0, target)
         if wild:
             continue

@@ -11,6 +11,7 @@ from tideturn.learners.scaling import (
     REACH,
     VALUES_TO_TRUST,
     VARIANCE,
+    follows_far_value,
     is_wild,
     learning_limit,
     observe,
@@ -22,6 +23,8 @@ POINT, _GAPS, _USUAL_VARIANCES, _SYSTEM = range(4)  # Lines of the workspace.
 
 _YOUNG = 80  # A fit is solved after each of this many rows.
 _ROWS_PER_SOLVE = 16
+_STANDING_OUT = 3.0  # In standard deviations.
+_ROWS_TO_EXPLAIN = 5
 
 
 def new_workspace(n_slots: int) -> Floats:
@@ -55,6 +58,23 @@ def has_wild_value(scales: Floats, row: Floats) -> bool:
     for feature in range(len(row)):
         wild |= is_wild(scales, feature, row[feature])
     return wild
+
+
+@inline_kernel
+def is_explained(terms: Records, target_scales: Floats, fit: Floats, target: float) -> bool:
+    """Whether a target is wild, but so were the last few of one of its row's categories or unusual numbers.
+
+    Each slot's streak is kept among the fit's counts. A burst of wild targets counts once, as it singles out no input.
+    """
+    wild, longest = is_wild(target_scales, 0, target), 0.0
+    if wild and follows_far_value(target_scales, 0):
+        return False
+    for t in range(1, len(terms)):
+        term = terms[t]
+        if abs(term["input"]) > (0.0 if term["n_codes"] else _STANDING_OUT):
+            fit[COUNTS, term["slot"]] = fit[COUNTS, term["slot"]] + 1.0 if wild else 0.0
+            longest = max(longest, fit[COUNTS, term["slot"]])
+    return longest >= _ROWS_TO_EXPLAIN
 
 
 @inline_kernel

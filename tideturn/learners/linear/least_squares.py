@@ -15,7 +15,8 @@ from tideturn.learners.linear.descent import soft_threshold
 from tideturn.learners.linear.inputs import INTERCEPT
 
 TARGET = INTERCEPT
-# A fit is one [line, slot] array: these lines, then the lower triangle of the covariances.
+# A fit is one [line, slot] array: these lines, then the lower triangle of the covariances. The target's count is that
+# of the rows; the other counts are the caller's.
 COEFFICIENTS, MEANS, COUNTS, COVARIANCES = range(4)
 
 _MAX_SWEEPS = 100

@@ -8,7 +8,15 @@ from msgspec import Meta
 from tideturn.learners.base import Arrays, Floats, Names, Records, RegressionLearner, Shape
 from tideturn.learners.compiling import inline_kernel, row_kernel
 from tideturn.learners.linear.descent import CURVATURE, ERROR, N_RATES, RATES, SCORE, WEIGHT, descend, score
-from tideturn.learners.linear.fitting import MEMORIES, POINT, fill_point, fit_row, has_wild_value, new_workspace
+from tideturn.learners.linear.fitting import (
+    MEMORIES,
+    POINT,
+    fill_point,
+    fit_row,
+    has_wild_value,
+    is_explained,
+    new_workspace,
+)
 from tideturn.learners.linear.inputs import (
     INTERCEPT,
     count_slots,
@@ -28,7 +36,7 @@ from tideturn.learners.linear.least_squares import (
     predict,
 )
 from tideturn.learners.linear.model import LOSS, SHARE, LinearModel, LinearSettings, note_experts, share_out
-from tideturn.learners.scaling import CLIP, MEAN, REACH, deviation, is_wild, new_scales, present, tamed
+from tideturn.learners.scaling import CLIP, MEAN, REACH, believe, deviation, is_wild, new_scales, present, tamed
 
 EXPERTS = (*(f"{rate} descent" for rate in RATES), "least squares", "recent least squares")
 N_EXPERTS = len(EXPERTS)
@@ -99,6 +107,8 @@ def _run(
         note_experts(said, i, target == target, experts, memos)
         if target != target:
             continue
+        if len(fits) and is_explained(terms, target_scales, fits[0], target):
+            believe(target_scales, 0, target)
         wild = is_wild(target_scales, 0, target) or has_wild_value(scales, rows[i])
         if n_rows >= _WARM_UP and not wild:
             _judge(standings, memos[i] if len(memos) else said, target, deviation(target_scales, 0))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tideturn.learners.base import Floats
-from tideturn.learners.scaling import COUNT, INVERSE, LIMIT, MEAN, VARIANCE, new_scales, set_spread
+from tideturn.learners.scaling import CLIP, COUNT, INVERSE, LIMIT, MEAN, VARIANCE, new_scales, set_spread
 from tideturn.pipeline.state import State
 
 _N_STATISTICS = 8
@@ -12,7 +12,7 @@ _LOW, _HIGH = 4, 5
 
 def migrate(state: State) -> None:
     learner = state.arrays["learner"]
-    is_built_in = ":" not in learner_name(state)
+    is_built_in = ":" not in _learner_name(state)
     for name, array in learner.items():
         is_scales = name.rpartition(".")[2] in ("scales", "target_scales") or name.startswith("screen.")
         if is_built_in and is_scales and array.ndim == 2 and len(array) == _N_STATISTICS:
@@ -24,7 +24,7 @@ def migrate(state: State) -> None:
     state.arrays["transforms"]["scales"] = _extended(old)
 
 
-def learner_name(state: State) -> str:
+def _learner_name(state: State) -> str:
     spec = state.facts["spec"]
     return str(spec["learner"] if isinstance(spec, dict) else spec.learner)
 
@@ -34,7 +34,9 @@ def _extended(old: Floats) -> Floats:
     scales[:_N_STATISTICS] = old
     for column, (mean, variance, inverse, low, high) in enumerate(old[[MEAN, VARIANCE, INVERSE, _LOW, _HIGH]].T):
         if variance > 0 or inverse > 0:
-            set_spread(scales, column, variance or inverse**-2, max(high - mean, mean - low))
+            # The extremes include any wild values, so they are believed only so far.
+            squared = variance or inverse**-2
+            set_spread(scales, column, squared, min(max(high - mean, mean - low), 2 * CLIP * squared**0.5))
             scales[VARIANCE, column] = variance
         else:
             scales[LIMIT, column] = abs(mean) or 1.0  # It holds only until the column's next value.
