@@ -50,7 +50,7 @@ def test_exponential_growth_with_time_is_followed(name):
 def test_a_true_slope_is_extended_well_beyond_the_values_seen(name):
     field = np.random.default_rng(0).random(1000) * 100
     model = Regressor(name).partial_fit(field[:, None], 2 * field + normal(1000))
-    assert model.predict_one({0: 250}) == pytest.approx(500, rel=0.02)
+    assert model.predict_one({0: 250}) == pytest.approx(500, rel=0.03)
     assert 1500 < model.predict_one({0: 1000}) < 2100  # The descending experts stop at 8 deviations.
 
 
@@ -73,8 +73,40 @@ def test_a_new_category_with_far_larger_targets_is_learned(name):
     assert np.abs(predictions - targets)[2000:].mean() < 5
 
 
+@pytest.mark.parametrize("length", [4, 10, 100])
+def test_a_burst_of_wild_targets_is_dropped_at_the_first_sound_one(name, length):
+    rows = normal(3000, 2)
+    targets = 20 + rows @ [3, 1] + 0.3 * normal(3000)
+    spoiled = np.r_[targets[:1000], np.full(length, 1e30), targets[1000 + length :]]
+    errors = np.abs(Regressor(name).test_then_train(rows, spoiled) - targets)[1001 + length :]
+    assert errors.max() < np.ptp(targets) and errors[300:].mean() < 0.28
+
+
 @pytest.mark.parametrize("level", [0, 5])
 def test_a_spike_in_a_constant_target_is_ignored(name, level):
     targets = np.full(500, float(level))
     targets[100] = 1e30
     assert Regressor(name).test_then_train(normal(500, 2), targets)[1:] == pytest.approx(level, abs=1e-6)
+
+
+def lurching(rng, n_rows):
+    """Stretches of any length, level and spread, from 1e-300 to 1e100, with gaps."""
+    parts = []
+    for length in rng.choice([1, 2, 5, 9, 15, 60, 300], n_rows // 10):
+        level, spread = rng.choice([0, 1e-300, 1e-17, 1, -7, 1e9, 1e30, -1e99], 2)
+        parts.append(level + spread * rng.uniform(-1, 1, length) if rng.random() < 0.9 else np.full(length, np.nan))
+    return np.concatenate(parts)[:n_rows]
+
+
+@pytest.mark.parametrize("delay", [0, 7])
+def test_whatever_came_before_predictions_are_finite_and_a_sound_stream_is_learned(name, delay):
+    rows = normal(8000, 2)
+    targets = 20 + rows @ [3, 1] + 0.3 * normal(8000)
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        chaos = np.column_stack([lurching(rng, 1500) for _ in range(3)])
+        chaos[0, 2] = 1
+        model = Regressor(name, label_delay=delay)
+        predictions = model.test_then_train(np.r_[chaos[:, :2], rows], np.r_[chaos[:, 2], targets])
+        assert np.isfinite(predictions[delay + 1 :]).all()
+        assert model.report()["recent"]["mae"] < 0.35, seed

@@ -20,7 +20,7 @@ MEAN, INVERSE, VARIANCE, COUNT, _LOW, _HIGH, _LAST, _REPEATS, REACH, LIMIT = ran
 _OF_RUN = LIMIT + 1  # The same statistics follow, of the present run alone.
 # A run is either of far values or of small steps, and has their number. _PATIENCE + 1 multiplies the length it needs.
 _N_FAR, _N_SMALL_STEPS, _RUN_REACH, _RUN_TRAVEL = range(2 * _OF_RUN, 2 * _OF_RUN + 4)
-_LAST_NEAR, _SMALL_SHARE, _PATIENCE = range(_RUN_TRAVEL + 1, _RUN_TRAVEL + 4)
+_LAST_NEAR, _SMALL_SHARE, _FORMER_MEAN, _FORMER_LIMIT, _PATIENCE = range(_RUN_TRAVEL + 1, _RUN_TRAVEL + 6)
 
 CLIP = 8.0  # In standard deviations.
 VALUES_TO_TRUST = 10.0
@@ -35,6 +35,7 @@ _FEWEST_SMALL_STEPS, _MOST_SMALL_STEPS = 12.0, 128.0
 _LOOKS_REMEMBERED = 16.0
 _NARROWING = 50.0  # What the longest run of small steps must divide the deviation by. A shorter one needs more.
 _MOST_PATIENCE = 63.0
+_LONGEST_BURST = 200.0  # In values.
 
 
 def new_scales(n_columns: int = 0) -> Floats:
@@ -174,6 +175,12 @@ def _count(scales: Floats, column: int, value: float, far: bool) -> None:
 
 
 @inline_kernel
+def _clear(scales: Floats, column: int) -> None:
+    for statistic in range(_OF_RUN):
+        scales[statistic, column] = 0.0
+
+
+@inline_kernel
 def _end_run(scales: Floats, column: int) -> None:
     scales[REACH, column] = max(scales[REACH, column], scales[_RUN_REACH, column])
     scales[_N_FAR, column] = scales[_N_SMALL_STEPS, column] = 0.0
@@ -187,8 +194,7 @@ def _extend_run(scales: Floats, column: int, value: float, far: bool, step: floa
     if far or step > 0:
         if scales[kind, column] == 0:
             _end_run(scales, column)
-            for statistic in range(_OF_RUN):
-                run[statistic, column] = 0.0
+            _clear(run, column)
         scales[kind, column] += 1.0
         scales[_RUN_TRAVEL, column] += step
     if far and not is_wild(scales, column, value):
@@ -206,6 +212,8 @@ def _extend_run(scales: Floats, column: int, value: float, far: bool, step: floa
     if has_lasted or has_failed:
         _end_run(scales, column)
     if has_lasted:
+        scales[_FORMER_MEAN, column] = scales[MEAN, column]
+        scales[_FORMER_LIMIT, column] = scales[LIMIT, column] if is_wild(scales, column, run[MEAN, column]) else 0.0
         for statistic in range(_OF_RUN):
             scales[statistic, column] = run[statistic, column]
         # A column that keeps switching between two states is better served by one scale that covers both.
@@ -225,6 +233,23 @@ def _note_step(scales: Floats, column: int, step: float) -> bool:
     return bool(size < (_SMALL_STEP if is_news else _TINY_STEP))
 
 
+@kernel
+def _end_burst(scales: Floats, column: int, value: float) -> bool:
+    """Start again if the run that took over was only a burst of wild values, and this one is back where they began."""
+    from_former = abs(value - scales[_FORMER_MEAN, column])
+    from_present = abs(value - scales[MEAN, column])
+    is_back = from_former < scales[_FORMER_LIMIT, column] and from_present > max(
+        2.0 * scales[REACH, column], from_former
+    )
+    if is_back or scales[COUNT, column] > _LONGEST_BURST:
+        scales[_FORMER_LIMIT, column] = 0.0
+    if is_back:
+        _end_run(scales, column)
+        _clear(scales, column)
+        _count(scales, column, value, False)
+    return bool(is_back)
+
+
 @inline_kernel
 def observe(scales: Floats, column: int, value: float) -> bool:
     """Count a value. True if the column has just started again, at a new level or in a new unit."""
@@ -232,6 +257,8 @@ def observe(scales: Floats, column: int, value: float) -> bool:
     # A stuck column is left alone, or its variance would fade to nothing.
     if value != value or repeats > _MEMORY:
         return False
+    if scales[_FORMER_LIMIT, column] > 0 and _end_burst(scales, column, value):
+        return True
     far, has_varied = is_far(scales, column, value), scales[VARIANCE, column] > 0
     # The zeros of a sparse column neither end a run nor add to it.
     step = 0.0 if far else abs(value - scales[_LAST_NEAR, column])

@@ -157,7 +157,9 @@ def _learn_pulls(stack: Stack, miss: float) -> None:
 
 @kernel
 def _judge(stack: Stack, target: float) -> None:
-    n_rows, limit = min(stack.scales[COUNT, 0] - 1.0, _JUDGED_ROWS), CLIP * deviation(stack.scales, 0) + 1e-200
+    # The count falls back when the scale starts again, so the experts are then judged afresh.
+    n_rows = min(max(stack.scales[COUNT, 0] - 1.0, 1.0), _JUDGED_ROWS)
+    limit = CLIP * deviation(stack.scales, 0) + 1e-200
     errors, least = stack.errors, np.inf
     for e in range(len(errors)):
         error = min(abs(stack.said[e] - target) + 1e-200, limit)
