@@ -28,6 +28,11 @@ def test_a_new_unit_is_followed_even_after_the_column_was_stuck():
     assert 30 < deviation(scales, 0) < 110
 
 
+def test_a_smooth_column_is_followed_into_a_smaller_unit():
+    wave = 15 + 5 * np.sin(np.arange(5000) / 40)
+    assert deviation(observed(np.r_[wave[:4000], wave[4000:] * 1e-3]), 0) == pytest.approx(wave.std() * 1e-3, rel=0.1)
+
+
 def test_a_constant_column_scores_zero():
     assert standardised(observed([3] * 50), 0, 4.0) == 0
 

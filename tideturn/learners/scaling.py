@@ -20,7 +20,7 @@ MEAN, INVERSE, VARIANCE, COUNT, _LOW, _HIGH, _LAST, _REPEATS, REACH, LIMIT = ran
 _OF_RUN = LIMIT + 1  # The same statistics follow, of the present run alone.
 # A run is either of far values or of small steps, and has their number. _PATIENCE + 1 multiplies the length it needs.
 _N_FAR, _N_SMALL_STEPS, _RUN_REACH, _RUN_TRAVEL = range(2 * _OF_RUN, 2 * _OF_RUN + 4)
-_LAST_NEAR, _SMALL_SHARE, _FORMER_MEAN, _FORMER_LIMIT, _PATIENCE = range(_RUN_TRAVEL + 1, _RUN_TRAVEL + 6)
+_LAST_NEAR, _SMALL_SHARE, _USUAL_STEP, _FORMER_MEAN, _FORMER_LIMIT, _PATIENCE = range(_RUN_TRAVEL + 1, _RUN_TRAVEL + 7)
 
 CLIP = 8.0  # In standard deviations.
 VALUES_TO_TRUST = 10.0
@@ -33,6 +33,7 @@ _SMALL_STEP, _TINY_STEP = 0.1, 1e-4  # In standard deviations.
 _VALUES_PER_LOOK = 64  # Small steps are common, so only this often may one start a run. A tiny one always may.
 _FEWEST_SMALL_STEPS, _MOST_SMALL_STEPS = 12.0, 128.0
 _LOOKS_REMEMBERED = 16.0
+_SLOWING = 100.0  # What a change of unit must divide the steps of a smooth series by.
 _NARROWING = 50.0  # What the longest run of small steps must divide the deviation by. A shorter one needs more.
 _MOST_PATIENCE = 63.0
 _LONGEST_BURST = 200.0  # In values.
@@ -204,14 +205,16 @@ def _extend_run(scales: Floats, column: int, value: float, far: bool, step: floa
     has_lasted, has_failed = scales[_N_FAR, column] >= _FAR_TO_RESTART * patience, False
     if n_steps >= _FEWEST_SMALL_STEPS:
         spread, shortness = deviation(run, column), _MOST_SMALL_STEPS * patience / n_steps
-        # A smooth series also takes small steps, but they are small beside the run's own spread too.
-        is_rough = scales[_RUN_TRAVEL, column] > 0.5 * n_steps * spread
+        # A smooth series also takes small steps, but they are small beside the run's own spread, and as large as ever.
+        mean_step = scales[_RUN_TRAVEL, column] / n_steps
+        is_new = mean_step > 0.5 * spread or mean_step * _SLOWING < scales[_USUAL_STEP, column]
         is_narrow = spread * _NARROWING * shortness**2 < deviation(scales, column)
-        has_lasted = is_rough and is_narrow and n_steps >= _FEWEST_SMALL_STEPS * patience
-        has_failed = not is_rough or shortness <= 1
+        has_lasted = is_new and is_narrow and n_steps >= _FEWEST_SMALL_STEPS * patience
+        has_failed = not is_new or shortness <= 1
     if has_lasted or has_failed:
         _end_run(scales, column)
     if has_lasted:
+        scales[_USUAL_STEP, column] = scales[_SMALL_SHARE, column] = 0.0
         scales[_FORMER_MEAN, column] = scales[MEAN, column]
         scales[_FORMER_LIMIT, column] = scales[LIMIT, column] if is_wild(scales, column, run[MEAN, column]) else 0.0
         for statistic in range(_OF_RUN):
@@ -228,8 +231,11 @@ def _note_step(scales: Floats, column: int, step: float) -> bool:
     if is_looking:
         share = scales[_SMALL_SHARE, column]
         scales[_SMALL_SHARE, column] += ((1.0 if size < _SMALL_STEP else 1e-9) - share) / _LOOKS_REMEMBERED
-    # Most steps of a smooth or heavy-tailed column are small, and then only tiny ones are news.
-    is_news = scales[_SMALL_SHARE, column] < 0.5 and (is_looking or scales[_N_SMALL_STEPS, column] > 0)
+        usual = scales[_USUAL_STEP, column] if scales[_USUAL_STEP, column] > 0 else step
+        scales[_USUAL_STEP, column] = usual ** (1.0 - 1.0 / _LOOKS_REMEMBERED) * step ** (1.0 / _LOOKS_REMEMBERED)
+    # Most steps of a smooth or heavy-tailed column are small, and then one must be far smaller than usual to be news.
+    is_unusual = scales[_SMALL_SHARE, column] < 0.5 or step < _SMALL_STEP * scales[_USUAL_STEP, column]
+    is_news = is_unusual and (is_looking or scales[_N_SMALL_STEPS, column] > 0)
     return bool(size < (_SMALL_STEP if is_news else _TINY_STEP))
 
 

@@ -97,7 +97,8 @@ def _renew(
     for feature in range(scales.shape[1]):
         if terms[feature + 1]["n_codes"] == 0:
             slot = terms[feature + 1]["first"]
-            usual[slot] = scales[VARIANCE, feature]
+            # Rounding errors are in proportion to the mean, and a variance in a former unit must not count.
+            usual[slot] = min(scales[VARIANCE, feature], fit[MEANS, slot] ** 2)
             if _is_spoiled(fit, memory, slot, scales, feature):
                 forget(fit, slot, scales[MEAN, feature])
     if fit[COUNTS, TARGET]:
