@@ -10,9 +10,24 @@ from typing import NamedTuple
 import numpy as np
 
 from tideturn.learners.arithmetic import exp_of_negative, normalise
-from tideturn.learners.base import Floats
+from tideturn.learners.base import Floats, Ints, Records
+from tideturn.learners.blend.recency import new_recency, note_age, note_target, trust
 from tideturn.learners.compiling import kernel, row_kernel
-from tideturn.learners.scaling import CLIP, COUNT, deviation, new_scales, observe
+from tideturn.learners.scaling import (
+    CLIP,
+    COUNT,
+    LIMIT,
+    MEAN,
+    VALUES_TO_TRUST,
+    believe,
+    deviation,
+    follows_far_value,
+    is_wild,
+    new_scales,
+    observe,
+    present,
+    tamed,
+)
 
 ORDER_EXPERTS = ("last value", "recent level", "curves + last error", "curves + recent error")
 
@@ -23,6 +38,7 @@ _SHARPNESS = 0.2  # Per judged row, for an error twice the best one.
 _PRIOR_VARIANCE, _RENEWAL = 0.02, 3e-4
 _WIDEST_TERM = 20.0  # In typical errors.
 _LEAST_NOISE = 0.3
+_LONGEST_JUMP = 4.0  # Times the distance at which a target is wild.
 
 
 class Stack(NamedTuple):
@@ -32,6 +48,7 @@ class Stack(NamedTuple):
     shares: Floats  # [expert], in the anchor.
     pulls: Floats  # [expert], on its gap from the anchor.
     covariance: Floats  # [expert, expert]: the doubt about the pulls.
+    recency: Records
     said: Floats  # Scratch, [expert].
     gaps: Floats  # Scratch, [expert].
     gain: Floats  # Scratch, [expert].
@@ -43,7 +60,8 @@ STACK_STATE = Stack._fields[:-3]
 def new_stack(n_experts: int) -> Stack:
     errors, pulls, said, gaps, gain = np.zeros((5, n_experts))
     shares, covariance = np.full(n_experts, 1 / n_experts), _PRIOR_VARIANCE * np.eye(n_experts)
-    return Stack(np.zeros(len(ORDER_EXPERTS)), new_scales(1), errors, shares, pulls, covariance, said, gaps, gain)
+    history = np.zeros(len(ORDER_EXPERTS))
+    return Stack(history, new_scales(1), errors, shares, pulls, covariance, new_recency(), said, gaps, gain)
 
 
 def expert_weights(stack: Stack) -> Floats:
@@ -53,11 +71,12 @@ def expert_weights(stack: Stack) -> Floats:
 
 
 @kernel
-def _hear(stack: Stack, opinions: Floats, corrected: int) -> None:
+def _hear(stack: Stack, opinions: Floats, corrected: int, scales: Floats) -> None:
     """Fill `said`. A learner with no opinion yet repeats the last value."""
     said, history, n_learners = stack.said, stack.history, len(opinions)
     for e in range(n_learners):
-        said[e] = opinions[e, 0] if opinions[e, 0] == opinions[e, 0] else history[_LAST_VALUE]
+        opinion = opinions[e, 0] if opinions[e, 0] == opinions[e, 0] else history[_LAST_VALUE]
+        said[e] = tamed(scales, 0, opinion)
     for j in range(len(history)):
         said[n_learners + j] = history[j] + (said[corrected] if j >= _LAST_ERROR else 0.0)
 
@@ -89,6 +108,35 @@ def _combine(stack: Stack) -> tuple[float, float]:
 
 
 @kernel
+def _steady_answer(stack: Stack, opinions: Floats, n_stages: int, shift: float) -> float:
+    """The blend of those experts that do not lean on the latest targets: the stages and the longest memory.
+
+    The stages come first, and `shift` moves them from the linear model's answer to that of its steady expert.
+    """
+    longest, least = len(opinions) - 1, stack.errors[len(opinions) - 1]
+    for e in range(n_stages):
+        least = min(least, stack.errors[e])
+    total = weights = 0.0
+    for e in range(len(opinions)):
+        if e < n_stages or e == longest:
+            weight = exp_of_negative(_SHARPNESS * _JUDGED_ROWS * (least - stack.errors[e]) / (least + 1e-200))
+            opinion = opinions[e, 0] + (shift if e < n_stages else 0.0)
+            total += weight * (tamed(stack.scales, 0, opinion) if opinion == opinion else stack.said[e])
+            weights += weight
+    return total / weights
+
+
+@kernel
+def _is_credible(scales: Floats, target: float, foreseen: float) -> bool:
+    """Whether a wild target was foreseen by the linear model, or is a jump that is modest beside the level itself."""
+    if scales[COUNT, 0] <= VALUES_TO_TRUST or follows_far_value(scales, 0):
+        return False
+    distance = abs(target - scales[MEAN, 0])
+    is_modest = distance < min(0.9 * abs(scales[MEAN, 0]), _LONGEST_JUMP * scales[LIMIT, 0])
+    return bool(is_modest or abs(target - foreseen) < 0.5 * distance)
+
+
+@kernel
 def _learn_pulls(stack: Stack, miss: float) -> None:
     """Noise in proportion to the miss makes this a fit of absolute errors, which no one row can throw."""
     gaps, gain, covariance = stack.gaps, stack.gain, stack.covariance
@@ -109,7 +157,9 @@ def _learn_pulls(stack: Stack, miss: float) -> None:
 
 @kernel
 def _judge(stack: Stack, target: float) -> None:
-    n_rows, limit = min(stack.scales[COUNT, 0] - 1.0, _JUDGED_ROWS), CLIP * deviation(stack.scales, 0) + 1e-200
+    # The count falls back when the scale starts again, so the experts are then judged afresh.
+    n_rows = min(max(stack.scales[COUNT, 0] - 1.0, 1.0), _JUDGED_ROWS)
+    limit = CLIP * deviation(stack.scales, 0) + 1e-200
     errors, least = stack.errors, np.inf
     for e in range(len(errors)):
         error = min(abs(stack.said[e] - target) + 1e-200, limit)
@@ -124,6 +174,7 @@ def _judge(stack: Stack, target: float) -> None:
 def _note(stack: Stack, target: float, error: float) -> None:
     history, limit = stack.history, CLIP * deviation(stack.scales, 0)
     history[_LAST_VALUE], history[_LAST_ERROR] = target, error
+    note_target(stack.recency, target, limit)
     for smooth, latest in ((_LEVEL, target), (_RECENT_ERROR, error)):
         # Measured from the latest value, so that a wild one is forgotten at the next row.
         history[smooth] = latest + min(max((1.0 - _SMOOTHING) * (history[smooth] - latest), -limit), limit)
@@ -131,17 +182,28 @@ def _note(stack: Stack, target: float, error: float) -> None:
 
 @row_kernel()
 def stack_rows(
-    stack: Stack, opinions: Floats, corrected: int, targets: Floats, out: Floats, memos: Floats, memo_start: int
+    stack: Stack,
+    opinions: Floats,
+    corrected: int,
+    n_stages: int,
+    shifts: Floats,
+    ages: Ints,
+    targets: Floats,
+    out: Floats,
+    memos: Floats,
+    memo_start: int,
 ) -> None:
     """Blend each row, then learn its target.
 
     opinions: the learners', [row, expert, 1]. corrected: the one whose errors are carried forward.
+    n_stages, shifts: for `_steady_answer`. ages: of the latest label at each row; or none, if labels are all fresh.
     memos: from `memo_start`, what the experts said; or no rows, if targets come at once.
     """
     said = stack.said
     for i in range(len(targets)):
         target, started = targets[i], stack.scales[COUNT, 0] > 0
-        _hear(stack, opinions[i], corrected)
+        scales = stack.scales[present(stack.scales, 0) :]
+        _hear(stack, opinions[i], corrected, scales)
         answered = started
         if len(memos) and target == target:
             answered = memos[i, memo_start] != 0
@@ -152,10 +214,22 @@ def stack_rows(
             for e in range(len(said)):
                 memos[i, memo_start + 1 + e] = said[e]
         prediction, typical = _combine(stack)
-        out[i, 0] = prediction if started else np.nan
+        age = ages[i] if len(ages) else 0
+        answer, freshness = prediction, trust(stack.recency, age)
+        if freshness < 1:
+            steady = _steady_answer(stack, opinions[i], n_stages, shifts[i])
+            answer = steady + freshness * (prediction - steady)
+        out[i, 0] = tamed(scales, 0, answer) if started else np.nan
         if target != target:
             continue
+        note_age(stack.recency, age, len(memos) > 0)
+        wild = is_wild(scales, 0, target)
+        if wild and _is_credible(stack.scales, target, opinions[i, 0, 0]):
+            believe(stack.scales, 0, target)
+            wild = False
         observe(stack.scales, 0, target)
+        if wild:
+            continue
         if answered and started:
             if typical > 0:
                 _learn_pulls(stack, min(max((target - prediction) / typical, -_WIDEST_TERM), _WIDEST_TERM))
