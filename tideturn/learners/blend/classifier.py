@@ -1,5 +1,6 @@
 """The default classifier. docs/learners/auto.md describes the method."""
 
+import math
 from typing import Annotated, Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from msgspec import Meta
 
 from tideturn.learners.base import Arrays, ClassLearner, Floats, Ints, Names, Settings, Shape
 from tideturn.learners.blend.experts import Blend, Member, Memories, Panel, Rates
+from tideturn.learners.blend.fallback import fallback_state, new_fallback, resized_fallback
 from tideturn.learners.blend.label_order import LABEL_EXPERTS, new_label_order, resized_label_order
 from tideturn.learners.blend.mixing import mix
 from tideturn.learners.blend.pooling import POOL_STATE, new_pools, resized_pools
@@ -19,6 +21,9 @@ from tideturn.learners.neighbours.classifier import KNNClassifier
 from tideturn.learners.trees.vfdt import VFDT, VFDTSettings
 
 _FIRST_WEIGHT = 0.7  # Of all learners together: under 1, since young ones are too sure of themselves.
+# About how many labels it takes each to echo a run. The forest replaces its trees when a run begins.
+_FOREST_MEMORY = 32
+_LINEAR_MEMORIES = {"slow": 128, "medium": 8, "fast": 2}
 
 
 class AutoSettings(Settings, frozen=True):
@@ -34,22 +39,25 @@ class AutoClassifier(Blend, ClassLearner):
     """A calibrated blend of a forest, a tree, k-NN, linear models and the order of labels. Needs no tuning."""
 
     settings_type = AutoSettings
+    leans_on_recent_labels = True
 
     def __init__(self, settings: AutoSettings) -> None:
         super().__init__(settings)
         quarter = settings.max_megabytes / 4
+        neighbours = KNNClassifier(KNNSettings(window=settings.window))
         self.panel = Panel(
             Member(
                 "forest", Forest(ForestSettings(trees=settings.trees, max_megabytes=2 * quarter, seed=settings.seed))
             ),
             Member("vfdt", VFDT(VFDTSettings(max_megabytes=quarter))),
-            Memories("knn", KNNClassifier(KNNSettings(window=settings.window))),
+            Memories("knn", neighbours),
             Rates("linear", SoftmaxClassifier(LinearSettings(max_megabytes=quarter)), list(RATES)),
         )
         self.experts = [*self.panel.experts, *LABEL_EXPERTS]
         n_learners = len(self.panel.experts)
         self.pools = new_pools(np.pad(np.full(n_learners, _FIRST_WEIGHT / n_learners), (0, len(LABEL_EXPERTS))))
         self.order = new_label_order()
+        self.fallback = new_fallback([_FOREST_MEMORY, math.inf, *neighbours.memories, *map(_LINEAR_MEMORIES.__getitem__, RATES)])
 
     @property
     def memo_width(self) -> int:
@@ -59,12 +67,13 @@ class AutoClassifier(Blend, ClassLearner):
         self.shape, n_classes = shape, shape.n_classes
         self.panel.reshape(shape, n_classes)
         self.pools, self.order = resized_pools(self.pools, n_classes), resized_label_order(self.order, n_classes)
+        self.fallback = resized_fallback(self.fallback, n_classes)
         self._opinions = np.zeros((len(self.experts), n_classes))
 
     def run_late(self, rows: Floats, truths: Ints, outputs: Floats, memos: Floats) -> None:
-        start = self.panel.memo_width
+        start, own = self.panel.memo_width, (self.pools, self.order, self.fallback)
         for block, said in self.panel.consult(rows, truths, memos):
-            mix(self.pools, self.order, said, self._opinions, truths[block], outputs[block], memos[block], start)
+            mix(*own, said, self._opinions, truths[block], self.label_ages[block], outputs[block], memos[block], start)
 
     def describe(self, names: Names) -> dict[str, Any]:
         """An expert's two weights in a class's score, and the share of the answer that it gives alone."""
@@ -78,4 +87,4 @@ class AutoClassifier(Blend, ClassLearner):
         }
 
     def _own_arrays(self) -> Arrays:
-        return {name: getattr(self.pools, name) for name in POOL_STATE} | self.order._asdict()
+        return {name: getattr(self.pools, name) for name in POOL_STATE} | self.order._asdict() | fallback_state(self.fallback)

@@ -1,6 +1,7 @@
 """The `auto` classifier's per-row kernel."""
 
 from tideturn.learners.base import UNLABELLED, Floats, Ints
+from tideturn.learners.blend.fallback import Fallback, fall_back, learn_fallback
 from tideturn.learners.blend.label_order import LabelOrder, guess_label, learn_label
 from tideturn.learners.blend.pooling import Pools, judge, learn_pools, pool
 from tideturn.learners.compiling import kernel, row_kernel
@@ -26,9 +27,11 @@ def _exchange_memo(memo: Floats, opinions: Floats, answers: Floats, writing: boo
 def mix(
     pools: Pools,
     order: LabelOrder,
+    fallback: Fallback,
     said: Floats,
     opinions: Floats,
     labels: Ints,
+    ages: Ints,
     out: Floats,
     memos: Floats,
     memo_start: int,
@@ -36,6 +39,7 @@ def mix(
     """Blend each row, then learn its label.
 
     said: the learners' opinions, [row, expert, class]. opinions: scratch, [expert, class].
+    ages: of the latest label at each row; empty if they are not known.
     memos: from `memo_start`, the last label, the opinions and the pools' answers; no rows if labels come at once.
     """
     late = len(memos) > 0
@@ -50,7 +54,10 @@ def mix(
                     opinions[e, c] = said[i, e, c]
             guess_label(order, opinions[said.shape[1] :])
         pool(pools, opinions, out[i])
+        age = ages[i] if len(ages) else 0
+        fall_back(fallback, age, opinions, out[i])
         if label != UNLABELLED:
+            learn_fallback(fallback, opinions[said.shape[1]], label, age, late)
             if opinions[len(opinions) - 1, label] > _UNSEEN_SHARE:  # No expert can be blamed for a new class.
                 judge(pools.trust, answered, opinions, label, late)
                 learn_pools(pools, label)

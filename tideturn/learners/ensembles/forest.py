@@ -106,6 +106,7 @@ class Forest(ClassLearner):
     def state(self) -> Arrays:
         states = [member.state() for member in self.members]
         joined = {name: np.concatenate([state[name] for state in states]) for name in states[0]}
+        joined["fences"] = self._leaves.fences  # The trees share them.
         return joined | {name: getattr(self.grove, name) for name in _GROVE_STATE}
 
     def restore(self, arrays: Arrays) -> None:
@@ -118,8 +119,8 @@ class Forest(ClassLearner):
         parts = {
             name: np.split(array, lengths.get(name, headers["n_slots"]).cumsum())
             for name, array in arrays.items()
-            if name not in _GROVE_STATE
+            if name not in (*_GROVE_STATE, "fences")
         }
         for index, member in enumerate(self.members):
-            member.restore({name: pieces[index] for name, pieces in parts.items()})
+            member.restore({name: pieces[index] for name, pieces in parts.items()} | {"fences": arrays["fences"]})
         self._trees, self._leaves = stack(self.members)

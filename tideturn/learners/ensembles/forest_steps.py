@@ -9,7 +9,7 @@ from tideturn.learners.base import UNLABELLED, Floats, Ints, Records
 from tideturn.learners.compiling import inline_kernel, kernel, row_kernel
 from tideturn.learners.detector import observe
 from tideturn.learners.trees.hoeffding import Tree, clear_tree, has_room, predict_and_learn, route
-from tideturn.learners.trees.leaves import Leaves, load_row
+from tideturn.learners.trees.leaves import Leaves, load_row, widen_fences
 from tideturn.learners.trees.splits import NO_FEATURE
 from tideturn.learners.trees.stacking import leaves_at, tree_at
 
@@ -62,13 +62,13 @@ def _hide_features(grove: Grove, tree: int, leaf: int, row: Floats) -> None:
 def _step_tree(grove: Grove, trees: Tree, leaves: Leaves, index: int, row: Floats, label: int, weight: float) -> bool:
     """Fill `grove.vote` and learn. False if the tree needs more room before its next row."""
     tree, own_leaves = tree_at(trees, index), leaves_at(leaves, index)
-    node = route(tree.nodes, row)
+    node, depth = route(tree.nodes, row)
     _hide_features(grove, index, node, row)
     feature = tree.nodes[node]["feature"]
     if feature != NO_FEATURE:
         grove.visible[feature] = row[feature]  # A new category, which is about to get its branch.
     load_row(own_leaves, grove.visible)
-    predict_and_learn(tree, own_leaves, node, grove.visible, label if weight > 0 else UNLABELLED, weight, grove.vote)
+    predict_and_learn(tree, own_leaves, node, depth, grove.visible, label if weight > 0 else UNLABELLED, weight, grove.vote)
     return has_room(tree, own_leaves)
 
 
@@ -134,6 +134,8 @@ def run_forest(
             if label != UNLABELLED:
                 _watch(grove, trees, position, error)
         normalise(out[i])
+        if label != UNLABELLED:
+            widen_fences(leaves, rows[i])
         if not roomy:
             return -(i + 1)
     return len(rows)

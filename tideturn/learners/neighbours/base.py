@@ -6,11 +6,13 @@ import numpy as np
 from msgspec import Meta
 
 from tideturn.learners.base import NO_MEMOS, Arrays, Floats, Names, Settings, Shape, SupervisedLearner, resized
+from tideturn.learners.fences import new_fences
 from tideturn.learners.neighbours.distances import CHEBYSHEV, DISTANCES
 from tideturn.learners.neighbours.relevance import LOG_WEIGHT, N_STATISTICS
 from tideturn.learners.neighbours.selecting import new_keys
 from tideturn.learners.neighbours.voting import Ballot, best_k, run_rows, share_out
 from tideturn.learners.neighbours.window import FACTOR, HEADER, REACH, Window, lay_out, spare_places
+from tideturn.learners.recency import new_recency, recency_from, recency_state, resized_recency, spans_of
 from tideturn.learners.scaling import new_scales
 
 _NO_LABELS, _NO_TARGETS = np.zeros(0, np.int64), np.zeros(0)
@@ -38,6 +40,7 @@ class Neighbours(SupervisedLearner):
 
     settings_type = KNNSettings
     is_all_kernels = True
+    leans_on_recent_labels = True
     classifying: ClassVar[bool]
 
     def __init__(self, settings: KNNSettings) -> None:
@@ -57,6 +60,8 @@ class Neighbours(SupervisedLearner):
                 "frame": np.zeros((2, 0)),
                 "relevance": np.zeros((N_STATISTICS, 0)),
                 "errors": np.zeros((len(self.memories), len(self.ks))),
+                "fences": new_fences(1),
+                **recency_state(new_recency()),
             }
         )
 
@@ -101,7 +106,7 @@ class Neighbours(SupervisedLearner):
         labels, targets = (truths, _NO_TARGETS) if self.classifying else (_NO_LABELS, truths)
         done = 0
         while True:
-            done = run_rows(self.window, self.ballot, rows, labels, targets, outputs, opinions, memos, done)
+            done = run_rows(self.window, self.ballot, rows, labels, targets, self.label_ages, outputs, opinions, memos, done)
             if done == len(rows):
                 return
             self._install(self.state())
@@ -133,6 +138,8 @@ class Neighbours(SupervisedLearner):
             "frame": window.frame,
             "relevance": window.relevance,
             "errors": self.ballot.errors,
+            "fences": window.fences,
+            **recency_state(self.ballot.recency),
         }
 
     def restore(self, arrays: Arrays) -> None:
@@ -150,6 +157,7 @@ class Neighbours(SupervisedLearner):
             scales=arrays["scales"],
             frame=arrays["frame"],
             relevance=arrays["relevance"],
+            fences=arrays["fences"],
             categorical=np.minimum(np.array(self.shape.n_values, np.int64), 1),
             weights=np.zeros(n_features, np.float32),
             points=np.zeros((n_features, spare_places(capacity) + capacity), np.float32),
@@ -160,6 +168,9 @@ class Neighbours(SupervisedLearner):
             memories=self.memories,
             ks=self.ks,
             errors=arrays["errors"],
+            recency=resized_recency(recency_from(arrays), width),
+            spans=spans_of(self.memories.tolist()),
+            stale=np.zeros(width),
             shares=np.zeros(len(self.memories)),
             votes=np.zeros((len(self.memories), len(self.ks), width)),
             neighbours=memo.reshape(-1, 2, most),

@@ -1,5 +1,6 @@
 """One scan a row; a vote for every memory and k; and the running errors that choose among the votes."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -7,11 +8,13 @@ import numpy as np
 from tideturn.learners.arithmetic import exp_of_negative
 from tideturn.learners.base import Floats, Ints
 from tideturn.learners.compiling import inline_kernel, kernel, row_kernel
+from tideturn.learners.fences import fenced
 from tideturn.learners.neighbours.distances import WEIGHTED, Singles, measure, true_distance
 from tideturn.learners.neighbours.relevance import gather_evidence
 from tideturn.learners.neighbours.selecting import Keys, least, make_keys
 from tideturn.learners.neighbours.window import FIRST, REACH, Window, coordinate, n_held, place_of, remember
-from tideturn.learners.scaling import CLIP, INVERSE
+from tideturn.learners.recency import Recency, fade_answer, freshness, note_label, stale_error
+from tideturn.learners.scaling import CLIP, INVERSE, standardised
 
 _TRUTH, _WEIGHT = range(2)
 _FADING = 0.004
@@ -23,7 +26,10 @@ class Ballot(NamedTuple):
     memories: Ints  # Their lengths, rising.
     ks: Ints  # Rising.
     errors: Floats  # [memory, k]
+    recency: Recency
+    spans: Ints  # [memory]: its place among the spans of `recency`.
     # The rest is scratch.
+    stale: Floats  # [class or 1]
     shares: Floats  # [memory]
     votes: Floats  # [memory, k, class or 1]
     neighbours: Floats  # [memory, truth or weight, neighbour]; a weight of 0 is no neighbour.
@@ -35,6 +41,12 @@ class Ballot(NamedTuple):
     sums: Singles
     keys: Keys
     found: Keys
+
+
+@inline_kernel
+def _tamed(window: Window, truth: float) -> float:
+    """Targets are held as they came and limited when used, since later ones may show that they were real."""
+    return truth if window.header[0]["classifying"] else fenced(window.fences, 0, truth)
 
 
 @kernel
@@ -59,7 +71,7 @@ def _find(window: Window, ballot: Ballot, row: Floats) -> int:
         for i in range(n_found):
             age = ballot.found[i] & age_mask
             ballot.places[i] = newest - age + (header["window"] if age > newest else 0)
-            truths[i], weights[i] = window.truths[ballot.places[i]], ballot.sums[0, age]
+            truths[i], weights[i] = _tamed(window, window.truths[ballot.places[i]]), ballot.sums[0, age]
         furthest = true_distance(header["metric"], weights[n_found - 1])
         for i in range(n_found):
             softened = true_distance(header["metric"], weights[i]) + _SOFTENING * furthest
@@ -122,6 +134,25 @@ def _answer(ballot: Ballot, output: Floats, opinions: Floats) -> None:
 
 
 @kernel
+def _fade(ballot: Ballot, classifying: bool, fresh: float, output: Floats, opinions: Floats) -> None:
+    """Take their say from the memories that only echo labels which are now stale."""
+    for memory in range(len(ballot.memories)):
+        error = ballot.errors[memory, best_k(ballot.errors[memory])]
+        squared = error if classifying else 0.5 * math.pi * error * error  # As for normal errors.
+        ballot.shares[memory] = stale_error(ballot.recency, squared, ballot.spans[memory])
+    fade_answer(ballot.recency, fresh, ballot.shares, opinions, ballot.stale, output)
+
+
+@inline_kernel
+def _note_truth(window: Window, ballot: Ballot, truth: float, age: int, late: bool) -> None:
+    if window.header[0]["classifying"]:
+        note_label(ballot.recency, int(truth), 1.0, age, late)
+    else:
+        # The running scale follows a trend, which therefore does not pass for a run that will end.
+        note_label(ballot.recency, 0, standardised(window.scales, len(window.weights), truth), age, late)
+
+
+@kernel
 def _judge(window: Window, ballot: Ballot, truth: float) -> None:
     """By the Brier score, or by the absolute error in standard deviations."""
     for memory in range(len(ballot.memories)):
@@ -141,7 +172,7 @@ def _judge(window: Window, ballot: Ballot, truth: float) -> None:
 def _study(window: Window, ballot: Ballot, row: Floats, truth: float, n_found: int) -> None:
     places, disagreements = ballot.places[:n_found], ballot.disagreements[:n_found]
     for i in range(n_found):
-        gap = abs(window.truths[places[i]] - truth)
+        gap = abs(_tamed(window, window.truths[places[i]]) - _tamed(window, truth))
         disagreements[i] = min(gap, 1.0) if window.header[0]["classifying"] else gap
     inverses = window.scales[INVERSE]
     gather_evidence(
@@ -156,6 +187,7 @@ def run_rows(
     rows: Floats,
     labels: Ints,
     targets: Floats,
+    ages: Ints,
     outputs: Floats,
     opinions: Floats,
     memos: Floats,
@@ -164,7 +196,7 @@ def run_rows(
     """Returns the row at which the window must grow, or the number of rows.
 
     One of `labels` and `targets` is empty. `memos` is empty unless labels are late, and `opinions`
-    has a single scratch row if they are not wanted.
+    has a single scratch row if they are not wanted. `ages` is empty if the age of labels is not to count.
     """
     header, late = window.header[0], len(memos) > 0
     for i in range(start, len(rows)):
@@ -178,7 +210,14 @@ def run_rows(
             else:
                 memos[i, j] = ballot.memo[j]
         _vote(ballot, header["classifying"])
-        _answer(ballot, outputs[i], opinions[min(i, len(opinions) - 1)])
+        said = opinions[min(i, len(opinions) - 1)]
+        _answer(ballot, outputs[i], said)
+        if len(ages):
+            fresh = freshness(ballot.recency, ages[i], header["classifying"])
+            if fresh < 1.0:
+                _fade(ballot, header["classifying"], fresh, outputs[i], said)
+            if truth == truth:
+                _note_truth(window, ballot, truth, ages[i], late)
         if truth == truth:
             if ballot.neighbours[0, _WEIGHT, 0] > 0:
                 _judge(window, ballot, truth)

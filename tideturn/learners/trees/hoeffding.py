@@ -12,13 +12,17 @@ from tideturn.learners.trees.leaves import (
     Leaves,
     add_row,
     clear_slot,
+    drop_spoiled,
     load_row,
     naive_bayes,
     refresh_slot,
+    widen_fences,
 )
 from tideturn.learners.trees.splits import NO_FEATURE, best_split, hoeffding_bound, weight_below
 
 NONE = -1
+# A field that counts up would otherwise grow one branch for ever, and every row would walk all of it.
+MAX_DEPTH = 48
 
 # A node's children come after it, and are linked through `sibling`.
 NODE = np.dtype(
@@ -102,13 +106,14 @@ def add_node(tree: Tree, code: int, sibling: int) -> int:
 
 
 @inline_kernel
-def route(nodes: Records, row: Floats) -> int:
-    """The row's leaf, or the inner node that has no branch for its category."""
-    index = 0
+def route(nodes: Records, row: Floats) -> tuple[int, int]:
+    """The row's leaf, or the inner node that has no branch for its category; and the depth of its leaf."""
+    index = depth = 0
     while True:
         node = nodes[np.uint64(index)]
         if node["feature"] == NO_FEATURE:
-            return index
+            return index, depth
+        depth += 1
         value = row[np.uint64(node["feature"])]
         if value != value:
             index = node["heaviest_child"]
@@ -119,13 +124,13 @@ def route(nodes: Records, row: Floats) -> int:
             while child != NONE and nodes[child]["code"] != value:
                 child = nodes[child]["sibling"]
             if child == NONE:
-                return index
+                return index, depth
             index = child
 
 
 @inline_kernel
 def predict_and_learn(
-    tree: Tree, leaves: Leaves, index: int, row: Floats, label: int, weight: float, out: Floats
+    tree: Tree, leaves: Leaves, index: int, depth: int, row: Floats, label: int, weight: float, out: Floats
 ) -> None:
     """One row, after `route` and `load_row`. Naive Bayes runs once, to predict and to keep its tally."""
     node, counts = tree.nodes[index], tree.class_counts[index]
@@ -148,11 +153,11 @@ def predict_and_learn(
         if (bayes == label) != (majority == label):
             node["bayes_lead"] = node["bayes_lead"] * _LEAD_FADE + (weight if bayes == label else -weight)
         node["mistakes"] += weight * (majority != label)
-    _learn_at_leaf(tree, leaves, index, row, label, weight)
+    _learn_at_leaf(tree, leaves, index, depth, row, label, weight)
 
 
 @inline_kernel
-def _learn_at_leaf(tree: Tree, leaves: Leaves, index: int, row: Floats, label: int, weight: float) -> None:
+def _learn_at_leaf(tree: Tree, leaves: Leaves, index: int, depth: int, row: Floats, label: int, weight: float) -> None:
     node, grace_period = tree.nodes[index], tree.header[0]["grace_period"]
     tree.class_counts[index, label] += weight
     if node["slot"] == NONE and node["seen"] >= node["check_at"]:
@@ -164,11 +169,12 @@ def _learn_at_leaf(tree: Tree, leaves: Leaves, index: int, row: Floats, label: i
     add_row(leaves, node["slot"], row, label, weight)
     if node["seen"] >= node["refresh_at"]:
         node["refresh_at"] = node["seen"] * 1.5
+        drop_spoiled(leaves, node["slot"])
         refresh_slot(leaves, node["slot"])
     if node["seen"] >= node["check_at"]:
         node["check_at"] = node["seen"] + grace_period
         if node["mistakes"] > 0:
-            _try_split(tree, leaves, index)
+            _try_split(tree, leaves, index, depth)
 
 
 @kernel
@@ -209,7 +215,16 @@ def _give_slot(tree: Tree, leaves: Leaves, slot: int, index: int) -> None:
 
 
 @kernel
-def _try_split(tree: Tree, leaves: Leaves, index: int) -> None:
+def _inherit(counts: Floats) -> float:
+    """Scale class counts down to what a new leaf may inherit, and return their former total."""
+    total = sum(counts)
+    for c in range(len(counts)):
+        counts[c] *= min(1.0, _INHERITED_WEIGHT / total)
+    return float(total)
+
+
+@kernel
+def _try_split(tree: Tree, leaves: Leaves, index: int, depth: int) -> None:
     header, node = tree.header[0], tree.nodes[index]
     room = header["max_nodes"] - header["n_nodes"]
     if room < 2:
@@ -221,6 +236,11 @@ def _try_split(tree: Tree, leaves: Leaves, index: int) -> None:
         n_classes += count > 0
     bound = hoeffding_bound(n_classes, header["delta"], node["seen"])
     if f == NO_FEATURE or (lead <= bound and bound >= header["tau"]):
+        return
+    if depth >= MAX_DEPTH:
+        # The leaf starts again as a child would have, so that it still follows the rows that come its way.
+        _inherit(tree.class_counts[index])
+        _give_slot(tree, leaves, slot, index)
         return
     first = header["n_nodes"]
     if threshold == threshold:
@@ -242,11 +262,9 @@ def _try_split(tree: Tree, leaves: Leaves, index: int) -> None:
                     tree.class_counts[node["first_child"], c] = counts[code, c]
     heaviest, most = first, 0.0
     for child in range(first, header["n_nodes"]):
-        inherited = sum(tree.class_counts[child])
+        inherited = _inherit(tree.class_counts[child])
         if inherited > most:
             heaviest, most = child, inherited
-        for c in range(tree.class_counts.shape[1]):
-            tree.class_counts[child, c] *= min(1.0, _INHERITED_WEIGHT / inherited)
     node["threshold"], node["heaviest_child"], node["slot"] = threshold, heaviest, NONE
     _give_slot(tree, leaves, slot, heaviest)
 
@@ -269,5 +287,8 @@ def run_tree(tree: Tree, leaves: Leaves, rows: Floats, labels: Ints, probabiliti
         if not has_room(tree, leaves):
             return i
         load_row(leaves, rows[i])
-        predict_and_learn(tree, leaves, route(tree.nodes, rows[i]), rows[i], labels[i], 1.0, probabilities[i])
+        index, depth = route(tree.nodes, rows[i])
+        predict_and_learn(tree, leaves, index, depth, rows[i], labels[i], 1.0, probabilities[i])
+        if labels[i] != UNLABELLED:
+            widen_fences(leaves, rows[i])
     return len(rows)

@@ -11,6 +11,7 @@ import numpy as np
 from tideturn.learners.arithmetic import argmax, exp_of_negative, log_of_positive
 from tideturn.learners.base import Floats, Ints, Shape, resized
 from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel, vector_kernel
+from tideturn.learners.fences import ceiling_of, fenced, floor_of, new_fences, widen
 
 # Rows of `Leaves.numeric`. The last two are derived from the others now and then, which keeps
 # logarithms out of the per-row work.
@@ -31,6 +32,7 @@ class Leaves(NamedTuple):
     pooled: Floats  # [slot, numeric feature]: the variance over all classes, or 0 if constant.
     categorical: Floats  # [slot, value row, class]. A feature has a row per code, then one of totals.
     classes: Floats  # [slot, 2, class]
+    fences: Floats  # [statistic, numeric feature], for all slots.
     numeric_features: Ints
     categorical_features: Ints
     value_rows: Ints  # [categorical feature + 1]: where each feature's value rows start.
@@ -51,6 +53,7 @@ def new_leaves() -> Leaves:
         pooled=np.zeros((0, 0)),
         categorical=np.zeros((0, 0, 0)),
         classes=np.zeros((0, 2, 0)),
+        fences=new_fences(),
         numeric_features=np.zeros(0, np.int64),
         categorical_features=np.zeros(0, np.int64),
         value_rows=np.zeros(1, np.int64),
@@ -81,6 +84,7 @@ def resized_leaves(old: Leaves, shape: Shape, n_slots: int) -> Leaves:
         pooled=resized(old.pooled, n_slots, len(numeric)),
         categorical=counts,
         classes=resized(old.classes, n_slots, 2, shape.n_classes),
+        fences=resized(old.fences, len(old.fences), len(numeric)),
         numeric_features=np.array(numeric, np.int64),
         categorical_features=np.array(categorical, np.int64),
         value_rows=np.array(value_rows, np.int64),
@@ -111,8 +115,26 @@ def load_row(leaves: Leaves, row: Floats) -> None:
     for f in range(len(leaves.numeric_features)):
         value = row[np.uint64(leaves.numeric_features[f])]
         present = value == value
-        leaves.row[VALUE, f] = value if present else 0.0
+        leaves.row[VALUE, f] = fenced(leaves.fences, f, value) if present else 0.0
         leaves.row[PRESENT, f] = 1.0 if present else 0.0
+
+
+@inline_kernel
+def widen_fences(leaves: Leaves, row: Floats) -> None:
+    """Once for each labelled row, after it has been learned."""
+    for f in range(len(leaves.numeric_features)):
+        widen(leaves.fences, f, row[np.uint64(leaves.numeric_features[f])])
+
+
+@kernel
+def drop_spoiled(leaves: Leaves, slot: int) -> None:
+    """Start a feature's statistics again if they hold a wild value from before its fences stood."""
+    stats = leaves.numeric[slot]
+    for f in range(stats.shape[2]):
+        low, high = value_range(stats, f)
+        floor, ceiling = floor_of(leaves.fences, f), ceiling_of(leaves.fences, f)
+        if low < floor - (ceiling - floor) or high > ceiling + (ceiling - floor):
+            stats[:, :, f].fill(0.0)
 
 
 @vector_kernel

@@ -44,6 +44,7 @@ def leaves_at(leaves: Leaves, index: int) -> Leaves:
         leaves.pooled[index],
         leaves.categorical[index],
         leaves.classes[index],
+        leaves.fences,
         leaves.numeric_features,
         leaves.categorical_features,
         leaves.value_rows,

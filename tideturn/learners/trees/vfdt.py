@@ -9,7 +9,7 @@ from msgspec import Meta
 from tideturn.learners.base import Arrays, ClassLearner, Floats, Ints, Names, Settings, Shape, resized
 from tideturn.learners.trees.describing import branch_test, describe_tree
 from tideturn.learners.trees.hoeffding import NODE, NONE, Tree, new_tree, run_tree
-from tideturn.learners.trees.leaves import SLOT_ARRAYS, new_leaves, refresh_slots, resized_leaves, slot_bytes
+from tideturn.learners.trees.leaves import SLOT_ARRAYS, Leaves, new_leaves, refresh_slots, resized_leaves, slot_bytes
 from tideturn.learners.trees.splits import NO_FEATURE
 
 _NODES_SHARE = 0.25  # Of the memory cap; leaf statistics take the rest.
@@ -69,6 +69,7 @@ class VFDT(ClassLearner):
             "nodes": self.tree.nodes[:n_nodes],
             "class_counts": self.tree.class_counts[:n_nodes],
             "owners": self.tree.owners[:n_slots],
+            "fences": self.leaves.fences,
             **{name: getattr(self.leaves, name)[:n_slots] for name in SLOT_ARRAYS},
         }
 
@@ -76,7 +77,7 @@ class VFDT(ClassLearner):
         self.tree.header[:] = arrays["header"]
         self.make_room()
         for name, saved in arrays.items():
-            getattr(self.leaves if name in SLOT_ARRAYS else self.tree, name)[: len(saved)] = saved
+            getattr(self.leaves if name in Leaves._fields else self.tree, name)[: len(saved)] = saved
 
     def _sizes(self) -> tuple[int, int]:
         header = self.tree.header[0]
