@@ -13,11 +13,11 @@ import math
 import numpy as np
 
 from tideturn.learners.base import Floats
-from tideturn.learners.compiling import inline_kernel
+from tideturn.learners.compiling import entry_kernel, inline_kernel
 
 _FLOOR, _CEILING, _LOW, _HIGH, _PENDING_LOW, _PENDING_HIGH, _COUNT, _LAST, _CHANGES = range(9)
 _FEWEST_VALUES = 4.0  # With fewer, the trusted range is at most a point.
-_MARGIN = 2.0  # In widths of the trusted range.
+_MARGIN = 4.0  # In widths of the trusted range.
 _YOUTH = 32.0  # The range of fewer values than this says little, so the margin is wider.
 # An unconfirmed extreme is dropped after at most this many changes of value. Repeats do not count,
 # so that a rare flag is confirmed however long it takes to come again.
@@ -26,6 +26,20 @@ _PATIENCE = 64.0
 
 def new_fences(n_columns: int = 0) -> Floats:
     return np.zeros((_CHANGES + 1, n_columns))
+
+
+def fences_around(values: Floats) -> Floats:
+    """Those that these [row, column] values would have left."""
+    fences = new_fences(values.shape[1])
+    _widen_by_rows(fences, np.array(values, order="C"))
+    return fences
+
+
+@entry_kernel
+def _widen_by_rows(fences: Floats, values: Floats) -> None:
+    for i in range(len(values)):
+        for column in range(values.shape[1]):
+            widen(fences, column, values[i, column])
 
 
 @inline_kernel

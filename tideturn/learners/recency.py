@@ -21,6 +21,7 @@ SPANS = (2, 8, 32, 128, 512, 2048, 8192)  # In labels.
 # Lines of `means` and `gains`. A line of `gains` is for each span, and the last is for a guess from the caller.
 LONG_RUN = GUESS = len(SPANS)
 _GAIN, _DOUBT = range(2)
+_ANY_ORDER = -1  # The span of a memory of 0, which stands for an expert that also uses the guess.
 
 _LONG_RUN_MEMORY = 1e5
 # Long, so that one recent shift counts for little: it is more likely a new concept than a run.
@@ -68,8 +69,8 @@ def recency_from(arrays: Arrays) -> Recency:
 
 
 def spans_of(memories: Sequence[float]) -> Ints:
-    """For memories of so many labels, the longest span that each covers. A memory beyond all leans on nothing."""
-    return np.searchsorted([*SPANS[1:], 4 * SPANS[-1]], memories, side="right").astype(np.int64)
+    """For memories of so many labels, the longest span that each covers, or else `_ANY_ORDER` or `LONG_RUN`."""
+    return np.searchsorted([1, *SPANS[1:], 4 * SPANS[-1]], memories, side="right").astype(np.int64) - 1
 
 
 @inline_kernel
@@ -143,16 +144,10 @@ def _fading(recency: Recency, overdue: float, classifying: bool) -> float:
 @inline_kernel
 def stale_error(recency: Recency, error: float, span: int) -> float:
     """Of an expert that has this squared error on fresh labels, and whose memory covers this span."""
-    return error + 2.0 * lean(recency, span, len(SPANS))
-
-
-@inline_kernel
-def lean(recency: Recency, first: int, end: int) -> float:
-    """The greatest gain among these lines, or 0."""
-    top = 0.0
-    for line in range(first, end):
-        top = max(top, recency.gains[line, _GAIN])
-    return top
+    lean = max(recency.gains[GUESS, _GAIN], 0.0) if span == _ANY_ORDER else 0.0
+    for line in range(max(span, 0), len(SPANS)):  # A memory can echo whatever a longer one can.
+        lean = max(lean, recency.gains[line, _GAIN])
+    return float(error + 2.0 * lean)
 
 
 @kernel

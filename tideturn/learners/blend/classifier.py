@@ -1,6 +1,5 @@
 """The default classifier. docs/learners/auto.md describes the method."""
 
-import math
 from typing import Annotated, Any
 
 import numpy as np
@@ -8,11 +7,11 @@ from msgspec import Meta
 
 from tideturn.learners.base import Arrays, ClassLearner, Floats, Ints, Names, Settings, Shape
 from tideturn.learners.blend.experts import Blend, Member, Memories, Panel, Rates
-from tideturn.learners.blend.fallback import fallback_state, new_fallback, resized_fallback
 from tideturn.learners.blend.label_order import LABEL_EXPERTS, new_label_order, resized_label_order
 from tideturn.learners.blend.mixing import mix
 from tideturn.learners.blend.pooling import POOL_STATE, new_pools, resized_pools
-from tideturn.learners.ensembles.forest import Forest, ForestSettings
+from tideturn.learners.ensembles.forest import FOREST_MEMORY, Forest, ForestSettings
+from tideturn.learners.fallback import fallback_state, new_fallback, resized_fallback
 from tideturn.learners.linear.descent import RATES
 from tideturn.learners.linear.model import LinearSettings
 from tideturn.learners.linear.softmax import SoftmaxClassifier
@@ -21,8 +20,8 @@ from tideturn.learners.neighbours.classifier import KNNClassifier
 from tideturn.learners.trees.vfdt import VFDT, VFDTSettings
 
 _FIRST_WEIGHT = 0.7  # Of all learners together: under 1, since young ones are too sure of themselves.
-# About how many labels it takes each to echo a run. The forest replaces its trees when a run begins.
-_FOREST_MEMORY = 32
+# About how many labels it takes each to echo a run. In a long run, the tree grows leaves that know no other class.
+_TREE_MEMORY = 2048
 _LINEAR_MEMORIES = {"slow": 128, "medium": 8, "fast": 2}
 
 
@@ -33,6 +32,10 @@ class AutoSettings(Settings, frozen=True):
         40.0
     )
     seed: Annotated[int, Meta(ge=0, le=2**32, description="Seed of the forest")] = 0
+
+
+class _InnerForest(Forest):
+    leans_on_recent_labels = False  # The blend has one fallback for all its learners.
 
 
 class AutoClassifier(Blend, ClassLearner):
@@ -47,7 +50,8 @@ class AutoClassifier(Blend, ClassLearner):
         neighbours = KNNClassifier(KNNSettings(window=settings.window))
         self.panel = Panel(
             Member(
-                "forest", Forest(ForestSettings(trees=settings.trees, max_megabytes=2 * quarter, seed=settings.seed))
+                "forest",
+                _InnerForest(ForestSettings(trees=settings.trees, max_megabytes=2 * quarter, seed=settings.seed)),
             ),
             Member("vfdt", VFDT(VFDTSettings(max_megabytes=quarter))),
             Memories("knn", neighbours),
@@ -57,7 +61,9 @@ class AutoClassifier(Blend, ClassLearner):
         n_learners = len(self.panel.experts)
         self.pools = new_pools(np.pad(np.full(n_learners, _FIRST_WEIGHT / n_learners), (0, len(LABEL_EXPERTS))))
         self.order = new_label_order()
-        self.fallback = new_fallback([_FOREST_MEMORY, math.inf, *neighbours.memories, *map(_LINEAR_MEMORIES.__getitem__, RATES)])
+        self.fallback = new_fallback(
+            0, [FOREST_MEMORY, _TREE_MEMORY, *neighbours.memories, *map(_LINEAR_MEMORIES.__getitem__, RATES)]
+        )
 
     @property
     def memo_width(self) -> int:
@@ -67,13 +73,23 @@ class AutoClassifier(Blend, ClassLearner):
         self.shape, n_classes = shape, shape.n_classes
         self.panel.reshape(shape, n_classes)
         self.pools, self.order = resized_pools(self.pools, n_classes), resized_label_order(self.order, n_classes)
-        self.fallback = resized_fallback(self.fallback, n_classes)
+        self.fallback = resized_fallback(self.fallback, shape)
         self._opinions = np.zeros((len(self.experts), n_classes))
 
     def run_late(self, rows: Floats, truths: Ints, outputs: Floats, memos: Floats) -> None:
         start, own = self.panel.memo_width, (self.pools, self.order, self.fallback)
         for block, said in self.panel.consult(rows, truths, memos):
-            mix(*own, said, self._opinions, truths[block], self.label_ages[block], outputs[block], memos[block], start)
+            mix(
+                *own,
+                said,
+                self._opinions,
+                rows[block],
+                truths[block],
+                self.label_ages[block],
+                outputs[block],
+                memos[block],
+                start,
+            )
 
     def describe(self, names: Names) -> dict[str, Any]:
         """An expert's two weights in a class's score, and the share of the answer that it gives alone."""
@@ -87,4 +103,8 @@ class AutoClassifier(Blend, ClassLearner):
         }
 
     def _own_arrays(self) -> Arrays:
-        return {name: getattr(self.pools, name) for name in POOL_STATE} | self.order._asdict() | fallback_state(self.fallback)
+        return (
+            {name: getattr(self.pools, name) for name in POOL_STATE}
+            | self.order._asdict()
+            | fallback_state(self.fallback)
+        )

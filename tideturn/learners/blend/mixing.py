@@ -1,10 +1,10 @@
 """The `auto` classifier's per-row kernel."""
 
 from tideturn.learners.base import UNLABELLED, Floats, Ints
-from tideturn.learners.blend.fallback import Fallback, fall_back, learn_fallback
 from tideturn.learners.blend.label_order import LabelOrder, guess_label, learn_label
 from tideturn.learners.blend.pooling import Pools, judge, learn_pools, pool
 from tideturn.learners.compiling import kernel, row_kernel
+from tideturn.learners.fallback import Fallback, fall_back
 
 _UNSEEN_SHARE = 1e-50
 
@@ -23,6 +23,17 @@ def _exchange_memo(memo: Floats, opinions: Floats, answers: Floats, writing: boo
                 place += 1
 
 
+@kernel
+def _heed_age(
+    fallback: Fallback, opinions: Floats, n_learners: int, row: Floats, label: int, age: int, late: bool, out: Floats
+) -> None:
+    """The pools' weights were learned on fresh labels, so on stale ones the blend competes with its own learners."""
+    for e in range(n_learners):
+        for c in range(len(out)):
+            fallback.opinions[e, c] = opinions[e, c]
+    fall_back(fallback, row, label, age, late, opinions[n_learners], out)
+
+
 @row_kernel()
 def mix(
     pools: Pools,
@@ -30,6 +41,7 @@ def mix(
     fallback: Fallback,
     said: Floats,
     opinions: Floats,
+    rows: Floats,
     labels: Ints,
     ages: Ints,
     out: Floats,
@@ -54,10 +66,9 @@ def mix(
                     opinions[e, c] = said[i, e, c]
             guess_label(order, opinions[said.shape[1] :])
         pool(pools, opinions, out[i])
-        age = ages[i] if len(ages) else 0
-        fall_back(fallback, age, opinions, out[i])
+        if len(ages):
+            _heed_age(fallback, opinions, said.shape[1], rows[i], label, ages[i], late, out[i])
         if label != UNLABELLED:
-            learn_fallback(fallback, opinions[said.shape[1]], label, age, late)
             if opinions[len(opinions) - 1, label] > _UNSEEN_SHARE:  # No expert can be blamed for a new class.
                 judge(pools.trust, answered, opinions, label, late)
                 learn_pools(pools, label)

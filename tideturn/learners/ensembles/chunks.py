@@ -6,8 +6,9 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from msgspec import Meta
 
-from tideturn.learners.base import Arrays, ClassLearner, Floats, Ints, Names, Records, Shape, resized
+from tideturn.learners.base import Arrays, Floats, Ints, Names, Records, Shape, resized
 from tideturn.learners.compiling import inline_kernel
+from tideturn.learners.fallback import ForgetfulClassifier
 from tideturn.learners.trees.c45 import Tree, TreePool, describe_c45, grow_tree, presort
 from tideturn.learners.trees.c45_splits import Table
 
@@ -46,11 +47,11 @@ def keep_row(ensemble: Ensemble, row: Floats, label: int) -> bool:
     return bool(header["n_rows"] == header["next_fit"])
 
 
-class ChunkEnsemble(ClassLearner):
+class ChunkEnsemble(ForgetfulClassifier):
     """Until the first chunk is full, one provisional tree predicts; it is regrown whenever the rows double."""
 
     def __init__(self, settings: Any, n_slots: int, smoothing: float) -> None:
-        super().__init__(settings)
+        super().__init__(settings, memory=settings.chunk_size)
         self.smoothing = smoothing
         self.pool = TreePool(n_slots)
         weights, tallies, scores = np.zeros((3, n_slots))
@@ -68,6 +69,7 @@ class ChunkEnsemble(ClassLearner):
         """Judge the `n_trees` from earlier chunks by their tallies, `_place` a new one, and set the weights."""
 
     def reshape(self, shape: Shape) -> None:
+        super().reshape(shape)
         rows = self.ensemble.rows
         if rows.shape != (self.settings.chunk_size, len(shape.n_values)):
             rows = resized(rows, self.settings.chunk_size, len(shape.n_values))
@@ -75,7 +77,7 @@ class ChunkEnsemble(ClassLearner):
         self.shape, self.ensemble = shape, self.ensemble._replace(rows=rows, blend=np.zeros(shape.n_classes))
         self.pool.reserve(n_classes=shape.n_classes)
 
-    def run(self, rows: Floats, labels: Ints, probabilities: Floats) -> None:
+    def _run_fresh(self, rows: Floats, labels: Ints, probabilities: Floats, memos: Floats) -> None:
         first = 0
         while (due := self._run_until_due(rows, labels, probabilities, first)) < len(rows):
             self._fit()
@@ -84,9 +86,10 @@ class ChunkEnsemble(ClassLearner):
     def state(self) -> Arrays:
         ensemble, n_rows = self.ensemble, self._count("n_rows")
         chunk = {"rows": ensemble.rows[:n_rows], "labels": ensemble.labels[:n_rows]}
-        return {name: getattr(ensemble, name) for name in _SAVED_WHOLE} | chunk | self.pool.state()
+        return {name: getattr(ensemble, name) for name in _SAVED_WHOLE} | chunk | self.pool.state() | super().state()
 
     def restore(self, arrays: Arrays) -> None:
+        super().restore(arrays)
         for name in (*_SAVED_WHOLE, "rows", "labels"):
             getattr(self.ensemble, name)[: len(arrays[name])] = arrays[name]
         self.pool.restore(arrays)

@@ -7,11 +7,16 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta
 
-from tideturn.learners.base import NO_MEMOS, Arrays, ClassLearner, Floats, Ints, Names, Settings, Shape
+from tideturn.learners.base import Arrays, Floats, Ints, Names, Settings, Shape
 from tideturn.learners.detector import new_detectors
 from tideturn.learners.ensembles.forest_steps import GROWER, SEAT, Grove, run_forest
+from tideturn.learners.fallback import ForgetfulClassifier
+from tideturn.learners.trees.hoeffding import Tree
+from tideturn.learners.trees.leaves import SLOT_ARRAYS
 from tideturn.learners.trees.stacking import stack
 from tideturn.learners.trees.vfdt import VFDT, VFDTSettings
+
+FOREST_MEMORY = 32  # In labels. The first errors of a run replace the trees with ones that know only its class.
 
 _N_SUBSPACES = 64
 _N_WEIGHTS = 1024
@@ -38,14 +43,14 @@ def poisson_quantiles(mean: float, count: int) -> Floats:
     return np.searchsorted(list(accumulate(chances)), (np.arange(count) + 0.5) / count).astype(np.float64)
 
 
-class Forest(ClassLearner):
+class Forest(ForgetfulClassifier):
     """An adaptive random forest: randomised Hoeffding trees, each replaced when its error rises."""
 
     settings_type = ForestSettings
     is_all_kernels = True
 
     def __init__(self, settings: ForestSettings) -> None:
-        super().__init__(settings)
+        super().__init__(settings, FOREST_MEMORY)
         n_trees, rng = 2 * settings.trees, np.random.default_rng(settings.seed)
         of_tree = VFDTSettings(
             grace_period=settings.grace_period,
@@ -70,6 +75,7 @@ class Forest(ClassLearner):
         return len(self.members)
 
     def reshape(self, shape: Shape) -> None:
+        super().reshape(shape)
         self.shape, n_features = shape, len(shape.n_values)
         for member in self.members:
             member.reshape(shape)
@@ -81,12 +87,11 @@ class Forest(ClassLearner):
             subspaces=np.ascontiguousarray(subspaces), visible=np.zeros(n_features), vote=np.zeros(shape.n_classes)
         )
 
-    def run(self, rows: Floats, labels: Ints, probabilities: Floats) -> None:
-        self.run_late(rows, labels, probabilities, NO_MEMOS)
-
-    def run_late(self, rows: Floats, truths: Ints, outputs: Floats, memos: Floats) -> None:
+    def _run_fresh(self, rows: Floats, labels: Ints, probabilities: Floats, memos: Floats) -> None:
         done = 0
-        while (done := run_forest(self.grove, self._trees, self._leaves, rows, truths, outputs, memos, -done)) < 0:
+        while (
+            done := run_forest(self.grove, self._trees, self._leaves, rows, labels, probabilities, memos, -done)
+        ) < 0:
             for member in self.members:
                 member.make_room()
             self._trees, self._leaves = stack(self.members)
@@ -107,9 +112,10 @@ class Forest(ClassLearner):
         states = [member.state() for member in self.members]
         joined = {name: np.concatenate([state[name] for state in states]) for name in states[0]}
         joined["fences"] = self._leaves.fences  # The trees share them.
-        return joined | {name: getattr(self.grove, name) for name in _GROVE_STATE}
+        return super().state() | joined | {name: getattr(self.grove, name) for name in _GROVE_STATE}
 
     def restore(self, arrays: Arrays) -> None:
+        super().restore(arrays)
         for name in _GROVE_STATE:
             getattr(self.grove, name)[:] = arrays[name]
         headers = arrays["header"]
@@ -117,9 +123,8 @@ class Forest(ClassLearner):
             ("nodes", "class_counts"), headers["n_nodes"]
         )
         parts = {
-            name: np.split(array, lengths.get(name, headers["n_slots"]).cumsum())
-            for name, array in arrays.items()
-            if name not in (*_GROVE_STATE, "fences")
+            name: np.split(arrays[name], lengths.get(name, headers["n_slots"]).cumsum())
+            for name in (*Tree._fields, *SLOT_ARRAYS)
         }
         for index, member in enumerate(self.members):
             member.restore({name: pieces[index] for name, pieces in parts.items()} | {"fences": arrays["fences"]})

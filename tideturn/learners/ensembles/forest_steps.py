@@ -68,7 +68,9 @@ def _step_tree(grove: Grove, trees: Tree, leaves: Leaves, index: int, row: Float
     if feature != NO_FEATURE:
         grove.visible[feature] = row[feature]  # A new category, which is about to get its branch.
     load_row(own_leaves, grove.visible)
-    predict_and_learn(tree, own_leaves, node, depth, grove.visible, label if weight > 0 else UNLABELLED, weight, grove.vote)
+    predict_and_learn(
+        tree, own_leaves, node, depth, grove.visible, label if weight > 0 else UNLABELLED, weight, grove.vote
+    )
     return has_room(tree, own_leaves)
 
 

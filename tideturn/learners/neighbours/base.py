@@ -106,7 +106,9 @@ class Neighbours(SupervisedLearner):
         labels, targets = (truths, _NO_TARGETS) if self.classifying else (_NO_LABELS, truths)
         done = 0
         while True:
-            done = run_rows(self.window, self.ballot, rows, labels, targets, self.label_ages, outputs, opinions, memos, done)
+            done = run_rows(
+                self.window, self.ballot, rows, labels, targets, self.label_ages, outputs, opinions, memos, done
+            )
             if done == len(rows):
                 return
             self._install(self.state())

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta
 
-from tideturn.learners.base import Arrays, Change, ClassLearner, Floats, Ints, Names, Settings, Shape
+from tideturn.learners.base import Arrays, Change, Floats, Ints, Names, Settings, Shape
+from tideturn.learners.fallback import ForgetfulClassifier
 from tideturn.learners.recurring.history import NO_CONCEPT, History, as_records
 from tideturn.learners.recurring.trigger import firing, new_trigger, restart
 from tideturn.learners.recurring.watching import CLASS_LACKING, FINISHED, TRIGGERED, watch
@@ -53,7 +54,7 @@ class Progress:
     error_after: float = 0.0
 
 
-class RePro(ClassLearner):
+class RePro(ForgetfulClassifier):
     """Remembers past concepts and which follows which. For streams whose concepts come back."""
 
     settings_type = ReProSettings
@@ -61,7 +62,7 @@ class RePro(ClassLearner):
     most_features = 2**16
 
     def __init__(self, settings: ReProSettings) -> None:
-        super().__init__(settings)
+        super().__init__(settings, memory=settings.stable_size)
         self.history = History(settings.max_concepts)
         self.trigger = new_trigger(settings.window, settings.error_threshold or None)
         self.progress = Progress()
@@ -71,6 +72,7 @@ class RePro(ClassLearner):
         self._changes: list[Change] = []
 
     def reshape(self, shape: Shape) -> None:
+        super().reshape(shape)
         self.shape, n_features = shape, len(shape.n_values)
         self._n_values, self._scratch = np.array(shape.n_values, np.int64), np.empty((2, n_features))
         affordable = _RING_NUMBERS // (1 + n_features + _NUMBERS_PER_CLASS * shape.n_classes)
@@ -81,7 +83,7 @@ class RePro(ClassLearner):
             self.progress.oldest = self.progress.seen - len(rows)
             self._refill_ring(rows, labels)
 
-    def run(self, rows: Floats, labels: Ints, probabilities: Floats) -> None:
+    def _run_fresh(self, rows: Floats, labels: Ints, probabilities: Floats, memos: Floats) -> None:
         self._changes, done, at = [], 0, self.progress
         while done < len(rows):
             arrays = (self.tree.nodes, self.tree.shares, self.ring, self.ring_labels, self._n_values, self._scratch)
@@ -106,9 +108,10 @@ class RePro(ClassLearner):
     def state(self) -> Arrays:
         rows, labels = self._rows_since(0)
         own = {"progress": as_records(Progress, [self.progress]), "rows": rows, "labels": labels}
-        return own | self._trigger_arrays() | self.tree._asdict() | self.history.state()
+        return own | self._trigger_arrays() | self.tree._asdict() | self.history.state() | super().state()
 
     def restore(self, arrays: Arrays) -> None:
+        super().restore(arrays)
         self.progress = Progress(*arrays["progress"].item())
         for name, array in self._trigger_arrays().items():
             array[:] = arrays[name]

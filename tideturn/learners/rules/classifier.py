@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta
 
-from tideturn.learners.base import Arrays, Change, ClassLearner, Floats, Ints, Names, Settings, Shape
+from tideturn.learners.base import Arrays, Change, Floats, Ints, Names, Settings, Shape
 from tideturn.learners.binning import (
     Bins,
     bin_name,
@@ -19,6 +19,7 @@ from tideturn.learners.binning import (
     restore_bins,
 )
 from tideturn.learners.detector import new_detectors
+from tideturn.learners.fallback import ForgetfulClassifier
 from tideturn.learners.rules.links import ROOT
 from tideturn.learners.rules.locating import moved_cells
 from tideturn.learners.rules.rec_tree import CLASS_COLUMN, clear_trie, new_window
@@ -27,6 +28,7 @@ from tideturn.learners.rules.search import LIMITS, is_valid, new_search
 from tideturn.learners.rules.stream import CHANGE, HEADER, MINE, REFIT, Model, mine, recount, run_rows, set_thresholds
 
 _FIRST_MINING, _MINING_GROWTH = 32, 4  # While the first window fills.
+_VOTE_MEMORY = 128  # In labels: a run takes over the votes, and a noticed change cuts the window.
 _MINING_EFFORT = 2  # For each record, in times the `search_effort`.
 
 
@@ -47,7 +49,7 @@ class RuleSettings(Settings, frozen=True):
     forget_on_change: Annotated[bool, Meta(description="Cut the window where a noticed change began")] = True
 
 
-class RuleClassifier(ClassLearner):
+class RuleClassifier(ForgetfulClassifier):
     """Readable rules over a window, repaired where they fail. Says at which values the concept moved."""
 
     settings_type = RuleSettings
@@ -56,7 +58,7 @@ class RuleClassifier(ClassLearner):
     notices_changes = True
 
     def __init__(self, settings: RuleSettings) -> None:
-        super().__init__(settings)
+        super().__init__(settings, _VOTE_MEMORY)
         self.header, self.detectors = np.zeros(1, HEADER), new_detectors(1)
         for name in ("min_support", "learning_rate", "search_effort"):
             self.header[name] = getattr(settings, name)
@@ -69,6 +71,7 @@ class RuleClassifier(ClassLearner):
         self._recount(0)
 
     def reshape(self, shape: Shape) -> None:
+        super().reshape(shape)
         old, known = self.window, len(self.shape.n_values)
         self.shape, self.bins = shape, resized_bins(self.bins, shape)
         self.rules = reshaped_rules(self.rules, np.array(code_bounds(self.bins, shape), np.int64), shape.n_classes)
@@ -82,7 +85,7 @@ class RuleClassifier(ClassLearner):
         self._assemble()
         self._recount(self._size())
 
-    def run(self, rows: Floats, labels: Ints, probabilities: Floats) -> None:
+    def _run_fresh(self, rows: Floats, labels: Ints, probabilities: Floats, memos: Floats) -> None:
         self._changes.clear()
         done = 0
         while done < len(rows):
@@ -142,9 +145,11 @@ class RuleClassifier(ClassLearner):
             "weights": self.rules.weights,
             "cells": self.rules.cells,
             **bins_state(self.bins),
+            **super().state(),
         }
 
     def restore(self, arrays: Arrays) -> None:
+        super().restore(arrays)
         self.header[:], self.detectors[:], used = arrays["header"], arrays["detectors"], len(arrays["rows"])
         restore_bins(self.bins, arrays)
         self.window.rows[:used], self.window.flags[:used] = arrays["rows"], arrays["flags"]

@@ -6,8 +6,9 @@ import numpy as np
 from msgspec import Meta, structs
 
 from tideturn.learners.arithmetic import n_log_n_table
-from tideturn.learners.base import Arrays, ClassLearner, Floats, Ints, Names, Records, Settings, Shape
+from tideturn.learners.base import Arrays, Floats, Ints, Names, Records, Settings, Shape
 from tideturn.learners.binning import MISSING, Codes, bin_rows, bins_state, code_bounds, new_bins, refit, resized_bins
+from tideturn.learners.fallback import ForgetfulClassifier
 from tideturn.learners.trees.describing import branch_test, describe_tree
 from tideturn.learners.trees.hoeffding import NONE
 from tideturn.learners.trees.splits import NO_FEATURE
@@ -37,7 +38,7 @@ class CVFDTSettings(Settings, frozen=True):
 _KERNEL_SETTINGS = np.dtype([(field.name, type(field.default)) for field in structs.fields(CVFDTSettings)], align=True)
 
 
-class CVFDT(ClassLearner):
+class CVFDT(ForgetfulClassifier):
     """A Hoeffding tree of the latest rows, which regrows outdated branches. For a concept that drifts."""
 
     settings_type = CVFDTSettings
@@ -45,7 +46,7 @@ class CVFDT(ClassLearner):
     most_values = 2**15
 
     def __init__(self, settings: CVFDTSettings) -> None:
-        super().__init__(settings)
+        super().__init__(settings, memory=settings.window)
         self._kernel_settings = np.array([structs.astuple(settings)], _KERNEL_SETTINGS)
         self.bins = new_bins(settings.bins)
         self.window = _new_window(np.zeros((1, 0)), np.zeros((1, 0), np.int16), np.zeros(1, np.int16), [], 0)
@@ -56,6 +57,7 @@ class CVFDT(ClassLearner):
         root["first_child"] = root["heaviest_child"] = root["first_alternate"] = root["sibling"] = NONE
 
     def reshape(self, shape: Shape) -> None:
+        super().reshape(shape)
         self.shape, self.bins = shape, resized_bins(self.bins, shape)
         bounds, budget = code_bounds(self.bins, shape), self.settings.max_megabytes * 1e6
         n_cells = sum(bounds) + len(bounds)
@@ -64,7 +66,7 @@ class CVFDT(ClassLearner):
         self._resize_tree(self._nodes(), max(1, int(budget * (1 - _WINDOW_SHARE) / node_bytes)))
         recount(self.tree, self.window)
 
-    def run(self, rows: Floats, labels: Ints, probabilities: Floats) -> None:
+    def _run_fresh(self, rows: Floats, labels: Ints, probabilities: Floats, memos: Floats) -> None:
         done = 0
         while done < len(rows):
             done, due = run_window(
@@ -108,6 +110,7 @@ class CVFDT(ClassLearner):
             "rows": self.window.rows[: self._held()],
             "labels": self.window.labels[: self._held()],
             **bins_state(self.bins),
+            **super().state(),
         }
 
     def restore(self, arrays: Arrays) -> None:

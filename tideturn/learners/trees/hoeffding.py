@@ -18,7 +18,7 @@ from tideturn.learners.trees.leaves import (
     refresh_slot,
     widen_fences,
 )
-from tideturn.learners.trees.splits import NO_FEATURE, best_split, hoeffding_bound, weight_below
+from tideturn.learners.trees.splits import NO_FEATURE, best_split, classes_that_count, hoeffding_bound, weight_below
 
 NONE = -1
 # A field that counts up would otherwise grow one branch for ever, and every row would walk all of it.
@@ -231,9 +231,7 @@ def _try_split(tree: Tree, leaves: Leaves, index: int, depth: int) -> None:
         return
     slot = node["slot"]
     f, threshold, lead = best_split(leaves, slot, node["seen"])
-    n_classes = 0
-    for count in tree.class_counts[index]:
-        n_classes += count > 0
+    n_classes = classes_that_count(tree.class_counts[index])
     bound = hoeffding_bound(n_classes, header["delta"], node["seen"])
     if f == NO_FEATURE or (lead <= bound and bound >= header["tau"]):
         return

@@ -1,8 +1,10 @@
 """Choosing a leaf's split by information gain and the Hoeffding bound."""
 
 import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tideturn.learners.arithmetic import n_log_n
 from tideturn.learners.base import Floats
@@ -14,6 +16,7 @@ NO_FEATURE = -1
 _MIN_BRANCH_SHARE = 0.01
 # With over 100 equally common values no branch reaches that share, so this weight counts too.
 _AMPLE_BRANCH_WEIGHT = 30.0
+_STRAY_SHARE = 0.01  # Of the commonest class. A class with only one row, and less than this, is a stray.
 _LN2 = math.log(2.0)
 
 # Interpolating this table is right to 1e-5, and much faster than erfc.
@@ -27,6 +30,17 @@ _NORMAL_SLOPE = np.diff(_NORMAL_CDF)
 @kernel
 def hoeffding_bound(n_classes: int, delta: float, weight: float) -> float:
     return math.log2(max(n_classes, 2)) * math.sqrt(-math.log(delta) / (2.0 * weight))
+
+
+@inline_kernel
+def classes_that_count(counts: NDArray[Any]) -> int:
+    """How many classes set the range of a gain. Many stray labels add little to it, and must not hold up splits."""
+    most, n_classes = 0.0, 0
+    for count in counts:
+        most = max(most, count)
+    for count in counts:
+        n_classes += count > min(1.0, _STRAY_SHARE * most)
+    return n_classes
 
 
 @kernel

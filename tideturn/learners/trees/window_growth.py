@@ -5,7 +5,7 @@ from tideturn.learners.base import Floats, Records
 from tideturn.learners.binning import Bins, bin_of
 from tideturn.learners.compiling import inline_kernel, kernel
 from tideturn.learners.trees.hoeffding import NONE
-from tideturn.learners.trees.splits import NO_FEATURE, hoeffding_bound
+from tideturn.learners.trees.splits import NO_FEATURE, classes_that_count, hoeffding_bound
 from tideturn.learners.trees.window_counts import Window, feature_gain
 from tideturn.learners.trees.window_nodes import (
     Counts,
@@ -44,9 +44,7 @@ def _best_split(tree: Tree, window: Window, bins: Bins, index: int) -> tuple[int
 
 @kernel
 def _bound(tree: Tree, index: int, delta: float) -> float:
-    n_classes = 0
-    for count in tree.class_counts[index]:
-        n_classes += count > 0
+    n_classes = classes_that_count(tree.class_counts[index])
     return hoeffding_bound(n_classes, delta, float(tree.nodes[index]["rows"]))
 
 

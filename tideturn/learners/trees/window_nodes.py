@@ -180,6 +180,22 @@ def reach(nodes: Records, row: Floats, number: int, reached: Ints) -> tuple[int,
     return n_reached, informed
 
 
+@kernel
+def depth_of(nodes: Records, row: Floats, reached: Ints, position: int) -> int:
+    """Of the node at this position in the row's list from `reach`. An alternate is as deep as its host."""
+    index, depth = reached[position], 0
+    for earlier in range(position - 1, -1, -1):
+        above = reached[earlier]
+        alternate = nodes[above]["first_alternate"]
+        while alternate != NONE and alternate != index:
+            alternate = nodes[alternate]["sibling"]
+        if alternate == index:
+            index = above
+        elif child_for(nodes, above, row) == index:
+            index, depth = above, depth + 1
+    return depth
+
+
 def chain(nodes: Records, first: int) -> list[int]:
     """A node and its later siblings."""
     found = []

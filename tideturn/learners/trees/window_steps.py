@@ -6,7 +6,7 @@ from tideturn.learners.arithmetic import argmax, normalise
 from tideturn.learners.base import UNLABELLED, Floats, Ints, Records
 from tideturn.learners.binning import Bins, bin_row, observe
 from tideturn.learners.compiling import inline_kernel, kernel, row_kernel
-from tideturn.learners.trees.hoeffding import NONE
+from tideturn.learners.trees.hoeffding import MAX_DEPTH, NONE
 from tideturn.learners.trees.splits import NO_FEATURE
 from tideturn.learners.trees.window_counts import Window, count_reached, count_row, naive_bayes
 from tideturn.learners.trees.window_growth import check_splits, judge_alternates, may_grow, score_alternates, try_split
@@ -17,6 +17,7 @@ from tideturn.learners.trees.window_nodes import (
     add_node,
     as_int64,
     child_for,
+    depth_of,
     reach,
 )
 
@@ -94,7 +95,8 @@ def _learn(tree: Tree, window: Window, bins: Bins, settings: Records, row: Float
             node["phase"] += 1
             if node["phase"] >= settings[0]["grace_period"]:
                 node["phase"] = 0
-                try_split(tree, window, bins, settings, index)
+                if depth_of(tree.nodes, row, tree.reached, i) < MAX_DEPTH:
+                    try_split(tree, window, bins, settings, index)
         elif node["first_alternate"] != NONE:
             node["phase"] += 1
             if node["phase"] >= growth_rows + settings[0]["test_rows"]:
