@@ -5,11 +5,19 @@ import pytest
 
 from tests.kit import run_learner, shaped_learner
 from tideturn import Regressor
-from tideturn.learners.fences import fenced, fences_around
+from tideturn.learners.base import resized
+from tideturn.learners.trees.fences import limits, new_fences, widen
 
 
 def normal_rows(n_rows, n_features=1):
     return np.random.default_rng(0).normal(size=(n_rows, n_features))
+
+
+def limits_after(values, labels=None):
+    fences = resized(new_fences(), len(new_fences()), 1)
+    for row, value in enumerate(np.ravel(values).tolist()):
+        widen(fences, 0, value, row % 2 if labels is None else labels[row])
+    return np.abs(limits(fences, 0))
 
 
 @pytest.mark.parametrize("row", [0, 1, 2, 63, 64, 499])
@@ -17,15 +25,30 @@ def normal_rows(n_rows, n_features=1):
 def test_a_spike_at_any_row_leaves_the_fences_near_the_other_values(row, spike):
     values = normal_rows(500)
     values[row] = spike
-    assert 5 < abs(fenced(fences_around(values), 0, spike)) < 30
+    assert limits_after(values) == pytest.approx(25, abs=10)
 
 
 def test_spikes_far_apart_do_not_confirm_each_other_but_a_new_level_or_a_rare_flag_does():
     values, flags = normal_rows(1000), np.zeros((5000, 1))
     values[::200], flags[[1000, 4000]] = 1e9, 1
-    assert fenced(fences_around(values), 0, 1e9) < 30
-    assert fenced(fences_around(np.vstack([values, [[1e6], [1e6]]])), 0, 1e6) == 1e6
-    assert fenced(fences_around(flags), 0, 1.0) == 1
+    assert limits_after(values).max() < 40
+    assert limits_after(np.append(values, [1e6, 1e6]))[1] > 1e6
+    assert limits_after(flags)[1] > 1
+
+
+def test_fences_narrow_for_a_new_unit_but_not_for_a_counter_or_a_quiet_class():
+    values = normal_rows(1000)
+    values[500:] *= 1e-3
+    assert limits_after(values).max() < 0.1
+    assert limits_after(values, [0] * 500 + [1] * 500).min() > 10
+    assert limits_after(np.arange(10_000.0)).min() > 10_000
+
+
+def test_a_tree_learns_a_field_again_in_a_smaller_unit():
+    rows = normal_rows(3000, 2)
+    labels = rows.sum(axis=1) > 0
+    rows[1000:, 0] *= 1e-3
+    assert (run_learner(shaped_learner("vfdt", [0, 0], 2), rows, labels).argmax(axis=1) == labels)[2000:].mean() > 0.93
 
 
 @pytest.mark.parametrize("row", [0, 1, 5, 100])

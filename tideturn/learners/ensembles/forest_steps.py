@@ -137,7 +137,7 @@ def run_forest(
                 _watch(grove, trees, position, error)
         normalise(out[i])
         if label != UNLABELLED:
-            widen_fences(leaves, rows[i])
+            widen_fences(leaves, rows[i], label)
         if not roomy:
             return -(i + 1)
     return len(rows)

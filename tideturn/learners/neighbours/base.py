@@ -6,7 +6,6 @@ import numpy as np
 from msgspec import Meta
 
 from tideturn.learners.base import NO_MEMOS, Arrays, Floats, Names, Settings, Shape, SupervisedLearner, resized
-from tideturn.learners.fences import new_fences
 from tideturn.learners.neighbours.distances import CHEBYSHEV, DISTANCES
 from tideturn.learners.neighbours.relevance import LOG_WEIGHT, N_STATISTICS
 from tideturn.learners.neighbours.selecting import new_keys
@@ -60,7 +59,6 @@ class Neighbours(SupervisedLearner):
                 "frame": np.zeros((2, 0)),
                 "relevance": np.zeros((N_STATISTICS, 0)),
                 "errors": np.zeros((len(self.memories), len(self.ks))),
-                "fences": new_fences(1),
                 **recency_state(new_recency()),
             }
         )
@@ -140,7 +138,6 @@ class Neighbours(SupervisedLearner):
             "frame": window.frame,
             "relevance": window.relevance,
             "errors": self.ballot.errors,
-            "fences": window.fences,
             **recency_state(self.ballot.recency),
         }
 
@@ -159,7 +156,6 @@ class Neighbours(SupervisedLearner):
             scales=arrays["scales"],
             frame=arrays["frame"],
             relevance=arrays["relevance"],
-            fences=arrays["fences"],
             categorical=np.minimum(np.array(self.shape.n_values, np.int64), 1),
             weights=np.zeros(n_features, np.float32),
             points=np.zeros((n_features, spare_places(capacity) + capacity), np.float32),

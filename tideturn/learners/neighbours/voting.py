@@ -8,13 +8,12 @@ import numpy as np
 from tideturn.learners.arithmetic import exp_of_negative
 from tideturn.learners.base import Floats, Ints
 from tideturn.learners.compiling import inline_kernel, kernel, row_kernel
-from tideturn.learners.fences import fenced
 from tideturn.learners.neighbours.distances import WEIGHTED, Singles, measure, true_distance
 from tideturn.learners.neighbours.relevance import gather_evidence
 from tideturn.learners.neighbours.selecting import Keys, least, make_keys
 from tideturn.learners.neighbours.window import FIRST, REACH, Window, coordinate, n_held, place_of, remember
 from tideturn.learners.recency import Recency, fade_answer, freshness, note_label, stale_error
-from tideturn.learners.scaling import CLIP, INVERSE, standardised
+from tideturn.learners.scaling import CLIP, INVERSE, standardised, tamed
 
 _TRUTH, _WEIGHT = range(2)
 _FADING = 0.004
@@ -46,7 +45,7 @@ class Ballot(NamedTuple):
 @inline_kernel
 def _tamed(window: Window, truth: float) -> float:
     """Targets are held as they came and limited when used, since later ones may show that they were real."""
-    return truth if window.header[0]["classifying"] else fenced(window.fences, 0, truth)
+    return truth if window.header[0]["classifying"] else tamed(window.scales, len(window.weights), truth)
 
 
 @kernel

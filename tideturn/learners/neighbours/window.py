@@ -10,7 +10,6 @@ import numpy as np
 
 from tideturn.learners.base import Floats, Ints, Records
 from tideturn.learners.compiling import inline_kernel, kernel
-from tideturn.learners.fences import widen
 from tideturn.learners.neighbours.distances import CHEBYSHEV, JACCARD, NO_CATEGORY, WEIGHTED, Singles
 from tideturn.learners.neighbours.relevance import LOG_WEIGHT, reweigh
 from tideturn.learners.scaling import INVERSE, MEAN, observe
@@ -42,7 +41,6 @@ class Window(NamedTuple):
     scales: Floats  # Running, of each feature and then of the target.
     frame: Floats  # [CENTRE or FACTOR, feature], as of the last refresh.
     relevance: Floats
-    fences: Floats  # Of the target alone.
     # The rest follows from the above.
     categorical: Ints  # 1 for a categorical feature, else 0.
     weights: Singles
@@ -91,7 +89,6 @@ def remember(window: Window, row: Floats, truth: float) -> None:
     window.truths[place] = truth
     window.span[FIRST] -= 1
     observe(window.scales, len(row), truth)
-    widen(window.fences, 0, truth)
     for f in range(len(row)):
         window.rows[place, f] = row[f]
         window.points[f, window.span[FIRST]] = _stored(window, f, row[f])

@@ -39,7 +39,7 @@ def match_profiles(profiles: Leaves, row: Floats, shares: Floats, priors: Floats
 def learn_profile(profiles: Leaves, row: Floats, label: int, n_learned: int) -> None:
     """After `load_row`."""
     add_row(profiles, _SLOT, row, label, 1.0)
-    widen_fences(profiles, row)
+    widen_fences(profiles, row, label)
     if profiles.classes[_SLOT, SEEN, label] >= _CLASS_MEMORY:
         _halve(profiles, label)
     if n_learned % _REFRESH_PERIOD == 0 or n_learned & (n_learned - 1) == 0:

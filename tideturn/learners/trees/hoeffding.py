@@ -173,7 +173,9 @@ def _learn_at_leaf(tree: Tree, leaves: Leaves, index: int, depth: int, row: Floa
         refresh_slot(leaves, node["slot"])
     if node["seen"] >= node["check_at"]:
         node["check_at"] = node["seen"] + grace_period
-        if node["mistakes"] > 0:
+        if drop_spoiled(leaves, node["slot"]):
+            _give_slot(tree, leaves, node["slot"], index)  # A split must compare features over the same rows.
+        elif node["mistakes"] > 0:
             _try_split(tree, leaves, index, depth)
 
 
@@ -288,5 +290,5 @@ def run_tree(tree: Tree, leaves: Leaves, rows: Floats, labels: Ints, probabiliti
         index, depth = route(tree.nodes, rows[i])
         predict_and_learn(tree, leaves, index, depth, rows[i], labels[i], 1.0, probabilities[i])
         if labels[i] != UNLABELLED:
-            widen_fences(leaves, rows[i])
+            widen_fences(leaves, rows[i], labels[i])
     return len(rows)

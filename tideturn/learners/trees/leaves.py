@@ -11,7 +11,7 @@ import numpy as np
 from tideturn.learners.arithmetic import argmax, exp_of_negative, log_of_positive
 from tideturn.learners.base import Floats, Ints, Shape, resized
 from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel, vector_kernel
-from tideturn.learners.fences import ceiling_of, fenced, floor_of, new_fences, widen
+from tideturn.learners.trees.fences import limits, new_fences, widen
 
 # Rows of `Leaves.numeric`. The last two are derived from the others now and then, which keeps
 # logarithms out of the per-row work.
@@ -115,26 +115,29 @@ def load_row(leaves: Leaves, row: Floats) -> None:
     for f in range(len(leaves.numeric_features)):
         value = row[np.uint64(leaves.numeric_features[f])]
         present = value == value
-        leaves.row[VALUE, f] = fenced(leaves.fences, f, value) if present else 0.0
+        floor, ceiling = limits(leaves.fences, f)
+        leaves.row[VALUE, f] = min(max(value, floor), ceiling) if present else 0.0
         leaves.row[PRESENT, f] = 1.0 if present else 0.0
 
 
 @inline_kernel
-def widen_fences(leaves: Leaves, row: Floats) -> None:
+def widen_fences(leaves: Leaves, row: Floats, label: int) -> None:
     """Once for each labelled row, after it has been learned."""
     for f in range(len(leaves.numeric_features)):
-        widen(leaves.fences, f, row[np.uint64(leaves.numeric_features[f])])
+        widen(leaves.fences, f, row[np.uint64(leaves.numeric_features[f])], label)
 
 
 @kernel
-def drop_spoiled(leaves: Leaves, slot: int) -> None:
-    """Start a feature's statistics again if they hold a wild value from before its fences stood."""
-    stats = leaves.numeric[slot]
+def drop_spoiled(leaves: Leaves, slot: int) -> bool:
+    """Clear a feature's statistics if they hold values that are now far outside its fences. True if any did."""
+    stats, dropped = leaves.numeric[slot], False
     for f in range(stats.shape[2]):
         low, high = value_range(stats, f)
-        floor, ceiling = floor_of(leaves.fences, f), ceiling_of(leaves.fences, f)
+        floor, ceiling = limits(leaves.fences, f)
         if low < floor - (ceiling - floor) or high > ceiling + (ceiling - floor):
             stats[:, :, f].fill(0.0)
+            leaves.pooled[slot, f], dropped = 0.0, True
+    return dropped
 
 
 @vector_kernel
