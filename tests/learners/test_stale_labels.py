@@ -54,6 +54,12 @@ def test_the_last_run_is_not_repeated_for_ever(name):
     assert right_after_labels_stop(name, rows_near(labels), labels).mean() > 0.75
 
 
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_a_class_is_still_known_after_a_run_of_another_has_filled_every_window(name):
+    labels = np.r_[np.arange(N_LABELLED) // 3000, np.arange(N_ROWS - N_LABELLED) % 2]
+    assert right_after_labels_stop(name, rows_near(labels), labels).mean() > 0.8
+
+
 @pytest.mark.parametrize("delay", [0, 20])
 @pytest.mark.parametrize("order", ["short runs", "long runs", "rotation"])
 def test_auto_goes_by_the_features_whatever_the_order_was(order, delay):

@@ -30,9 +30,5 @@ def test_a_stored_model_learns_to_distrust_stale_labels(name):
     values, labels = (3 * is_a + np.random.default_rng(0).normal(size=6000)).tolist(), np.where(is_a, "a", "b").tolist()
     driver = stored(name).send([{"x": x, "label": y} for x, y in zip(values[:3600], labels, strict=False)])
     driver.send([{"x": x} for x in values[3600:]])
-    assert (
-        np.mean(
-            np.array([message["prediction"] for message in driver.predictions]) == labels, where=np.arange(6000) >= 3600
-        )
-        > 0.85
-    )
+    predictions = np.array([message["prediction"] for message in driver.predictions])
+    assert (predictions == labels)[3600:].mean() > 0.85

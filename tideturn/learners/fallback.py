@@ -120,7 +120,7 @@ class ForgetfulClassifier(ClassLearner):
 
     @abstractmethod
     def _run_fresh(self, rows: Floats, labels: Ints, probabilities: Floats, memos: Floats) -> None:
-        """`run`, or with any `memos` `run_late`, as if every label were fresh."""
+        """`run`, or with any `memos` `run_late`, before the fallback has its say."""
 
     def reshape(self, shape: Shape) -> None:
         if self.leans_on_recent_labels:

@@ -16,7 +16,7 @@ from tideturn.learners.linear.descent import RATES
 from tideturn.learners.linear.model import LinearSettings
 from tideturn.learners.linear.softmax import SoftmaxClassifier
 from tideturn.learners.neighbours.base import KNNSettings
-from tideturn.learners.neighbours.classifier import KNNClassifier
+from tideturn.learners.neighbours.classifier import NeighbourVotes
 from tideturn.learners.trees.vfdt import VFDT, VFDTSettings
 
 _FIRST_WEIGHT = 0.7  # Of all learners together: under 1, since young ones are too sure of themselves.
@@ -47,7 +47,7 @@ class AutoClassifier(Blend, ClassLearner):
     def __init__(self, settings: AutoSettings) -> None:
         super().__init__(settings)
         quarter = settings.max_megabytes / 4
-        neighbours = KNNClassifier(KNNSettings(window=settings.window))
+        neighbours = NeighbourVotes(KNNSettings(window=settings.window))
         self.panel = Panel(
             Member(
                 "forest",

@@ -3,8 +3,6 @@
 It is one leaf of a Hoeffding tree that never splits.
 """
 
-import numpy as np
-
 from tideturn.learners.arithmetic import normalise
 from tideturn.learners.base import Floats
 from tideturn.learners.compiling import inline_kernel, kernel
@@ -21,7 +19,7 @@ from tideturn.learners.trees.leaves import (
     widen_fences,
 )
 
-_SLOT = np.int64(0)
+_SLOT = 0
 _CLASS_MEMORY = 1024.0  # At this weight, a class's statistics are halved.
 _REFRESH_PERIOD = 256
 

@@ -35,7 +35,7 @@ def new_fences() -> Floats:
 def fences_around(lows: Floats, highs: Floats) -> Floats:
     """Fences that trust these ranges, one for each feature. A feature without values has its low over its high."""
     fences = np.zeros((_SWITCHES + 1, len(lows)))
-    for feature in np.flatnonzero(lows <= highs):
+    for feature in np.flatnonzero(lows <= highs).tolist():
         own = fences[:, feature]
         own[[_LOW, _BLOCK_LOW, _LAST]], own[[_HIGH, _BLOCK_HIGH]], own[_COUNT] = lows[feature], highs[feature], _YOUTH
         widen(fences, feature, lows[feature], 0)
