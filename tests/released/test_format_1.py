@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import tideturn
 from tests.kit import Driver, encoded, messy_stream
 from tideturn.learners.registry import LEARNERS
 from tideturn.pipeline.core import Pipeline
@@ -35,6 +36,15 @@ def test_a_stored_model_answers_as_it_did_and_goes_on_learning(name):
     assert answers(driver.pipeline) == (pytest.approx(stored, rel=1e-4) if name.startswith("regression") else stored)
     driver.send(messy_stream(2, N_ROWS, driver.pipeline.spec.task))
     assert driver.pipeline.report()["rows"] == 2 * N_ROWS
+
+
+def test_values_that_are_now_read_otherwise_keep_what_was_learned_of_them():
+    model, labels = tideturn.load(FOLDER / "respelled.model"), [True, False, "None", 2**60 + 1]
+    rows = [{"plan": plan} for plan in ("$5", "10%", "none", "x" * 150)]
+    before = model.describe()
+    assert model.predict(rows).tolist() == labels
+    after = model.partial_fit([row | {"flag": n % 2} for n, row in enumerate(rows)], labels).describe()
+    assert after["fields"] == before["fields"] and [each["rows"] for each in after["classes"]] == [101] * 4
 
 
 if __name__ == "__main__":

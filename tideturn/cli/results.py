@@ -44,7 +44,7 @@ class Results(ExitStack):
         self.first_changes: list[dict[str, Any]] = []
         self.changes = Thinned[dict[str, Any]](_CHANGES_DRAWN)
         self._files: dict[Path, IO[bytes]] = {}
-        self._n_rejected = 0
+        self._n_rejected, self._first_fault = 0, ""
 
     def add_predictions(self, lines: bytes) -> None:
         self._write(self.outputs.predictions, lines)
@@ -61,12 +61,15 @@ class Results(ExitStack):
             if fault.code == "continuous_target":
                 raise TideturnError(fault.detail)
             self._n_rejected += 1
+            self._first_fault = self._first_fault or printable(fault)
             if self._n_rejected <= _REJECTIONS_SHOWN:
                 err.print(f"{what} {number} is set aside: {printable(fault)}")
 
     def finish(self, pipeline: Pipeline, n_accepted: int, problem: str | None) -> None:
         if not n_accepted:
-            raise TideturnError("every row was rejected" if self._n_rejected else "the file has no rows")
+            raise TideturnError(
+                f"every row was rejected: {self._first_fault}" if self._first_fault else "the file has no rows"
+            )
         if problem:
             raise TideturnError(problem)
         for warning in pipeline.warnings():
