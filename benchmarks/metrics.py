@@ -20,7 +20,7 @@ from tideturn.agents.transport import ROWS_PER_FETCH
 from tideturn.config import load_config
 from tideturn.flow.routing import Source
 from tideturn.flow.serving import Server
-from tideturn.pipeline.records import RecordReader
+from tideturn.pipeline.input.records import RecordReader
 from tideturn.topics import Progress
 
 ROWS_PER_SECOND, COMMITS_PER_SECOND, SCRAPE_SECONDS = 300_000, 40, 5

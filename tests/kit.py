@@ -13,7 +13,7 @@ from tideturn.cli.main import main
 from tideturn.learners.base import Shape
 from tideturn.learners.registry import create_learner
 from tideturn.pipeline.core import Pipeline
-from tideturn.pipeline.decoding import MessageReader
+from tideturn.pipeline.input.decoding import MessageReader
 from tideturn.pipeline.messages import event_lines, prediction_lines
 from tideturn.pipeline.spec import resolve
 from tideturn.pipeline.state import pack, unpack

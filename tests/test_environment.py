@@ -69,7 +69,7 @@ def refuse_writing(event, arguments):
         raise OSError(errno.EROFS, "Read-only file system")
 if sys.argv[1] == "read-only":
     sys.addaudithook(refuse_writing)
-from tideturn.pipeline.encoding import key_of
+from tideturn.pipeline.features.encoding import key_of
 key_of(1.0)
 print(sum(key_of.stats.cache_hits.values()))
 """

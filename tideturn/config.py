@@ -18,8 +18,8 @@ from tideturn.errors import ConfigError, unknown_name
 from tideturn.flow.joining import DEFAULT_WAIT
 from tideturn.flow.parcels import Routing
 from tideturn.learners.registry import validated
+from tideturn.pipeline.input.times import seconds_in
 from tideturn.pipeline.spec import Spec, resolve
-from tideturn.pipeline.times import seconds_in
 from tideturn.security import Broker, Security
 from tideturn.topics import Role, Topics
 

@@ -7,7 +7,7 @@ from tests.kit import command, encoded, messy_stream, records_of
 from tideturn.cli.history import History, Thinned
 from tideturn.generators import Stream
 from tideturn.pipeline.core import Pipeline
-from tideturn.pipeline.records import RecordReader
+from tideturn.pipeline.input.records import RecordReader
 from tideturn.pipeline.spec import resolve
 
 HOSTILE = "<script>$x^{$[bold]"

@@ -11,8 +11,8 @@ from tests.kit import Driver
 from tideturn import Clusterer
 from tideturn.learners.clustering.base import Macro
 from tideturn.learners.clustering.summaries import merge, of_points, pooled
-from tideturn.pipeline.clustering.merging import merged_clusters
-from tideturn.pipeline.clustering.quality import quality
+from tideturn.pipeline.tasks.clustering.merging import merged_clusters
+from tideturn.pipeline.tasks.clustering.quality import quality
 
 TWENTY = np.array([23, 25, 24, 23, 21, 31, 32, 30, 31, 30, 37, 35, 38, 37, 39, 42, 43, 45, 43, 45.0])[:, None]
 

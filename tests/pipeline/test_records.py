@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.kit import Driver, encoded
-from tideturn.pipeline.decoding import MessageReader
+from tideturn.pipeline.input.decoding import MessageReader
 from tideturn.pipeline.state import state_bytes
 
 GOOD = {"x": 1.5, "colour": "red", "label": "a"}

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.kit import Driver
 from tideturn import BadRecordError, Classifier, Regressor
-from tideturn.pipeline.spellings import plain_text, spelled_number
+from tideturn.pipeline.input.spellings import plain_text, spelled_number
 
 SPELLED = {
     "$1,234.50": 1234.5,

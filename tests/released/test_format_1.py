@@ -12,7 +12,7 @@ import tideturn
 from tests.kit import Driver, encoded, messy_stream
 from tideturn.learners.registry import LEARNERS
 from tideturn.pipeline.core import Pipeline
-from tideturn.pipeline.decoding import MessageReader
+from tideturn.pipeline.input.decoding import MessageReader
 from tideturn.pipeline.messages import prediction_lines
 from tideturn.pipeline.state import read_model_file, write_model_file
 

@@ -7,7 +7,7 @@ from tests.kit import Driver
 from tests.released.test_format_1 import FOLDER
 from tideturn.learners.trees.leaves import drop_spoiled
 from tideturn.pipeline.core import Pipeline
-from tideturn.pipeline.decoding import MessageReader
+from tideturn.pipeline.input.decoding import MessageReader
 from tideturn.pipeline.state import read_model_file
 
 

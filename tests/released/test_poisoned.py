@@ -8,7 +8,7 @@ from tests.released.test_format_1 import FOLDER
 from tideturn.learners.linear.least_squares import COEFFICIENTS
 from tideturn.learners.scaling import INVERSE, MEAN, VARIANCE
 from tideturn.pipeline.core import Pipeline
-from tideturn.pipeline.decoding import MessageReader
+from tideturn.pipeline.input.decoding import MessageReader
 from tideturn.pipeline.state import read_model_file
 
 

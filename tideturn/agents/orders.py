@@ -18,7 +18,7 @@ from tideturn.agents.commits import first_commit, open_transactions, read_commit
 from tideturn.agents.topic_ids import read_topic_ids
 from tideturn.config import PipelineConfig
 from tideturn.errors import ConfigError, StateError, TideturnError
-from tideturn.pipeline.times import seconds_in
+from tideturn.pipeline.input.times import seconds_in
 from tideturn.topics import Commit
 
 _PATIENCE_SECONDS = 300

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tideturn.flow.parcels import as_text
 from tideturn.flow.serving import Server
-from tideturn.pipeline.classification import Classification
+from tideturn.pipeline.tasks.classification import Classification
 from tideturn.topics import LastChange, Progress
 
 _CLASSES_KEPT, _NAME_LENGTH = 6, 60

@@ -12,10 +12,10 @@ from tideturn.flow.joining import COUNTS, Joiner
 from tideturn.flow.serving import Server
 from tideturn.learners.base import Floats, Ints
 from tideturn.learners.clustering.base import NOISE
-from tideturn.pipeline.classification import Classification
-from tideturn.pipeline.clustering.task import Clustering
-from tideturn.pipeline.regression import Regression
-from tideturn.pipeline.supervised import Supervised
+from tideturn.pipeline.tasks.classification import Classification
+from tideturn.pipeline.tasks.clustering.task import Clustering
+from tideturn.pipeline.tasks.regression import Regression
+from tideturn.pipeline.tasks.supervised import Supervised
 
 # Limits on the series that users' values can make, for each partition.
 MAX_CLASSES, MAX_FEATURES, MAX_CLUSTERS = 32, 20, 12

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from tideturn.api.model import Model
 from tideturn.api.tables import as_labels
 from tideturn.learners.clustering.base import NOISE
-from tideturn.pipeline.cells import is_missing
-from tideturn.pipeline.classification import ClassAnswers
-from tideturn.pipeline.clustering.task import Clustering
 from tideturn.pipeline.core import Pipeline
-from tideturn.pipeline.encoding import key_of
+from tideturn.pipeline.features.encoding import key_of
+from tideturn.pipeline.input.cells import is_missing
 from tideturn.pipeline.state import read_model_file
+from tideturn.pipeline.tasks.classification import ClassAnswers
+from tideturn.pipeline.tasks.clustering.task import Clustering
 
 
 class Classifier(Model):

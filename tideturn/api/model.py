@@ -16,12 +16,12 @@ from tideturn.api.compatibility import Compatible
 from tideturn.api.matching import are_names, check_keys, match_columns
 from tideturn.api.tables import Rows, Table, as_labels, as_table
 from tideturn.errors import BadRecordError, DataError
-from tideturn.pipeline.columns import ColumnReader
 from tideturn.pipeline.core import Pipeline
+from tideturn.pipeline.input.columns import ColumnReader
+from tideturn.pipeline.input.times import FormatSurvey
 from tideturn.pipeline.one_row import RowRunner
 from tideturn.pipeline.spec import Spec, resolve
 from tideturn.pipeline.state import State, write_model_file
-from tideturn.pipeline.times import FormatSurvey
 
 _ROWS_PER_BATCH = 16_384
 _KEYS_CHECKED = 100  # Of a list of dicts, this many rows' keys are compared with the model's fields.

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from tideturn.errors import DataError, quoted
 from tideturn.learners.base import Ints
-from tideturn.pipeline.batch import Batch, Coded
-from tideturn.pipeline.cells import NestedValue
-from tideturn.pipeline.columns import ColumnReader
-from tideturn.pipeline.records import field_of
+from tideturn.pipeline.input.batch import Batch, Coded
+from tideturn.pipeline.input.cells import NestedValue
+from tideturn.pipeline.input.columns import ColumnReader
+from tideturn.pipeline.input.records import field_of
 
 Rows = slice | Ints
 
@@ -94,7 +94,7 @@ class _Arrow(Table):
     def __init__(self, data: Any, named_fields: Collection[str]) -> None:
         import pyarrow as pa
 
-        from tideturn.pipeline.arrow import without_index
+        from tideturn.pipeline.input.arrow import without_index
 
         super().__init__(without_index(pa.table(data), named_fields))
         self.names: list[str] = self._data.schema.names
@@ -106,7 +106,7 @@ class _Arrow(Table):
         return reader.read_arrow(pa.concat_batches(part.to_batches()).rename_columns(self.names), labels)
 
     def values(self, name: str) -> Any:
-        from tideturn.pipeline.arrow import json_values
+        from tideturn.pipeline.input.arrow import json_values
 
         chunks = self._data.column(self.names.index(name)).chunks if name in self.names else ()
         return (value for chunk in chunks for value in json_values(chunk))
@@ -160,7 +160,7 @@ def _frame_column(series: Any) -> Any:
     if isinstance(series.dtype, sys.modules["pandas"].ArrowDtype) and series.dtype.kind not in "iufb":
         import pyarrow as pa
 
-        from tideturn.pipeline.arrow import json_values
+        from tideturn.pipeline.input.arrow import json_values
 
         return np.fromiter(json_values(pa.array(series.array)), object, len(series))
     return as_array(series, f"column {series.name!r}")

@@ -9,12 +9,12 @@ from tideturn.cli.results import Results
 from tideturn.errors import ConfigError, unknown_name
 from tideturn.formats.files import RowFile
 from tideturn.learners.registry import learner_type
-from tideturn.pipeline.batch import Batch
 from tideturn.pipeline.core import Pipeline
+from tideturn.pipeline.input.batch import Batch
+from tideturn.pipeline.input.times import seconds_in
 from tideturn.pipeline.messages import event_lines, prediction_lines
 from tideturn.pipeline.spec import FREE_ON_LOADING, resolve
 from tideturn.pipeline.state import read_model_file, state_bytes
-from tideturn.pipeline.times import seconds_in
 
 
 def open_pipelines(options: dict[str, Any], learners: Sequence[str], load: Path | None) -> list[Pipeline]:

@@ -2,9 +2,9 @@
 
 from typing import Generic, NamedTuple, TypeVar
 
-from tideturn.pipeline.clustering.task import Clustering
 from tideturn.pipeline.core import Pipeline
-from tideturn.pipeline.task import Totals
+from tideturn.pipeline.tasks.base import Totals
+from tideturn.pipeline.tasks.clustering.task import Clustering
 
 Item = TypeVar("Item")
 

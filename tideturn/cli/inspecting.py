@@ -10,9 +10,9 @@ from tideturn.cli.console import out, printable, run_with_kafka
 from tideturn.cli.evaluate import horizon_query
 from tideturn.cli.summary import clusters_table, print_report, table
 from tideturn.config import load_pipeline_config
-from tideturn.pipeline.clustering.merging import merged_clusters
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.state import read_model_file
+from tideturn.pipeline.tasks.clustering.merging import merged_clusters
 
 _ROWS_SHOWN = 40
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tideturn.flow.arrow_sizes import expanded_bytes
-from tideturn.pipeline.batch import Coded
+from tideturn.pipeline.input.batch import Coded
 from tideturn.pipeline.messages import encode_lines
 
 MAX_BUNDLE_BYTES = 16 << 20
@@ -41,7 +41,7 @@ def arrow_table(message: bytes | None, named_fields: Collection[str]) -> Any:
         return None
     import pyarrow as pa
 
-    from tideturn.pipeline.arrow import columns_of, json_values, without_index
+    from tideturn.pipeline.input.arrow import columns_of, json_values, without_index
 
     try:
         if expanded_bytes(message) > _MAX_EXPANDED_BYTES:
@@ -73,7 +73,7 @@ def as_messages(bundle: Any) -> list[bytes]:
     """Either kind, as a JSON message for each row."""
     if isinstance(bundle, list):
         return list(map(bytes, bundle))
-    from tideturn.pipeline.arrow import json_of_table
+    from tideturn.pipeline.input.arrow import json_of_table
 
     return json_of_table(bundle)
 

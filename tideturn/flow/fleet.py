@@ -12,10 +12,10 @@ import msgspec
 import xxhash
 
 from tideturn.flow.store import Store
-from tideturn.pipeline.batch import Batch
-from tideturn.pipeline.cells import is_missing
 from tideturn.pipeline.core import Outcome, Pipeline
-from tideturn.pipeline.encoding import key_of
+from tideturn.pipeline.features.encoding import key_of
+from tideturn.pipeline.input.batch import Batch
+from tideturn.pipeline.input.cells import is_missing
 from tideturn.pipeline.messages import prediction_messages
 from tideturn.pipeline.spec import Spec
 from tideturn.pipeline.state import State, from_bytes, state_bytes, to_bytes

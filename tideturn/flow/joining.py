@@ -7,7 +7,7 @@ import msgspec
 
 from tideturn.flow.parcels import Arrival, Entry, Label, Lesson, Parcel, Routing
 from tideturn.flow.store import Store
-from tideturn.pipeline.times import seconds_in
+from tideturn.pipeline.input.times import seconds_in
 
 DEFAULT_WAIT = "30d"
 COUNTS = ("joined", "defaulted", "expired", "evicted", "duplicate_rows", "duplicate_labels", "orphan_labels")

@@ -10,9 +10,9 @@ from tideturn.errors import BadRecordError, quoted
 from tideturn.flow.bundles import as_messages, read_bundle
 from tideturn.flow.fleet import partition_of_group
 from tideturn.flow.parcels import Arrival, Entry, Parcel, Routing, as_text
-from tideturn.pipeline.cells import is_missing
-from tideturn.pipeline.decoding import decode_all
-from tideturn.pipeline.records import field_of
+from tideturn.pipeline.input.cells import is_missing
+from tideturn.pipeline.input.decoding import decode_all
+from tideturn.pipeline.input.records import field_of
 from tideturn.pipeline.spec import Spec
 
 # A parcel's rows are all predicted before its lessons are learned, so parcels are kept short.

@@ -13,14 +13,14 @@ from tideturn.flow.bundles import arrow_answers, as_messages, json_answers, read
 from tideturn.flow.fleet import Fleet, shared_spec
 from tideturn.flow.parcels import Parcel
 from tideturn.flow.store import Store
-from tideturn.pipeline.batch import Batch
-from tideturn.pipeline.columns import ColumnReader
 from tideturn.pipeline.core import Outcome, Pipeline
-from tideturn.pipeline.decoding import MessageReader
+from tideturn.pipeline.input.batch import Batch
+from tideturn.pipeline.input.columns import ColumnReader
+from tideturn.pipeline.input.decoding import MessageReader
 from tideturn.pipeline.messages import encode_lines, event_lines, prediction_messages
 from tideturn.pipeline.spec import Spec, resolve
 from tideturn.pipeline.state import State
-from tideturn.pipeline.task import Totals
+from tideturn.pipeline.tasks.base import Totals
 
 
 class Rejection(NamedTuple):

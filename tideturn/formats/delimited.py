@@ -13,8 +13,8 @@ import pyarrow.csv
 
 from tideturn.errors import BadRecordError, TideturnError, quoted
 from tideturn.formats.layout import Layout
-from tideturn.pipeline.arrow import NOMINAL
-from tideturn.pipeline.spellings import is_in_doubt, plain_text, spelled_number
+from tideturn.pipeline.input.arrow import NOMINAL
+from tideturn.pipeline.input.spellings import is_in_doubt, plain_text, spelled_number
 
 _BLOCK_BYTES = 1 << 20  # Also the longest row.
 _TOTALS = [

@@ -19,13 +19,13 @@ from tideturn.formats.arff import ARFF, open_arff
 from tideturn.formats.containers import DAMAGE, SAMPLE_BYTES, Stream, parts_of, seekable, unwrapped
 from tideturn.formats.json_files import JSON_ARRAY, read_json_array, read_json_lines
 from tideturn.formats.layout import find_layout
-from tideturn.pipeline.arrow import columns_of, declared_categories, json_messages, json_values, without_index
-from tideturn.pipeline.batch import Batch
-from tideturn.pipeline.columns import ColumnReader, as_numbers
-from tideturn.pipeline.decoding import MessageReader, decode_all
-from tideturn.pipeline.records import RecordReader, field_of
+from tideturn.pipeline.input.arrow import columns_of, declared_categories, json_messages, json_values, without_index
+from tideturn.pipeline.input.batch import Batch
+from tideturn.pipeline.input.columns import ColumnReader, as_numbers
+from tideturn.pipeline.input.decoding import MessageReader, decode_all
+from tideturn.pipeline.input.records import RecordReader, field_of
+from tideturn.pipeline.input.times import FormatSurvey
 from tideturn.pipeline.spec import Spec
-from tideturn.pipeline.times import FormatSurvey
 
 _MAX_SURVEYED_CHUNKS = 256  # Each is about a megabyte, and is kept in memory until the survey ends.
 # Only text that loses nothing as a number becomes one: not "007", nor an id such as "12e45".

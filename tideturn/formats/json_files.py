@@ -9,7 +9,7 @@ from typing import IO
 import msgspec
 
 from tideturn.errors import TideturnError
-from tideturn.pipeline.decoding import MAX_RECORD_BYTES
+from tideturn.pipeline.input.decoding import MAX_RECORD_BYTES
 
 JSON_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{")
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from tideturn.errors import TideturnError, quoted
-from tideturn.pipeline.spellings import PLACEHOLDERS, plain_text, readings
+from tideturn.pipeline.input.spellings import PLACEHOLDERS, plain_text, readings
 
 _DELIMITERS = [",", ";", "\t", "|"]
 _SAMPLE_LINES = 60

@@ -9,7 +9,7 @@ from typing import IO, Any
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from tideturn.errors import TideturnError, quoted
-from tideturn.pipeline.cells import LARGEST_EXACT, as_json_value
+from tideturn.pipeline.input.cells import LARGEST_EXACT, as_json_value
 
 _HEADER_ROWS = 60
 

@@ -8,18 +8,18 @@ from typing import Any, Self
 import msgspec
 
 from tideturn.errors import BadRecordError, StateError, TideturnError
-from tideturn.pipeline.batch import Batch
-from tideturn.pipeline.classification import Classification
-from tideturn.pipeline.clustering.task import Clustering
+from tideturn.pipeline.features.schema import Rows, Schema
+from tideturn.pipeline.features.transforms import Transforms
+from tideturn.pipeline.input.batch import Batch
+from tideturn.pipeline.input.records import RecordReader
 from tideturn.pipeline.migration import migrated
-from tideturn.pipeline.records import RecordReader
-from tideturn.pipeline.regression import Regression
-from tideturn.pipeline.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec, resolve
 from tideturn.pipeline.state import FORMAT_VERSION, State, state_bytes
-from tideturn.pipeline.supervised import Supervised
-from tideturn.pipeline.task import Answers, Event, Task
-from tideturn.pipeline.transforms import Transforms
+from tideturn.pipeline.tasks.base import Answers, Event, Task
+from tideturn.pipeline.tasks.classification import Classification
+from tideturn.pipeline.tasks.clustering.task import Clustering
+from tideturn.pipeline.tasks.regression import Regression
+from tideturn.pipeline.tasks.supervised import Supervised
 
 _TASKS: dict[str, type[Task]] = {"classification": Classification, "regression": Regression, "clustering": Clustering}
 _WARM_UP_ROWS = 3000  # Enough for learners that wait for a first sample.

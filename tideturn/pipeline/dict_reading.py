@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 
 from tideturn.learners.base import Floats, Ints
 from tideturn.learners.compiling import inline_kernel, row_kernel
-from tideturn.pipeline.cells import CellMakers
+from tideturn.pipeline.input.cells import CellMakers
 
 IGNORED, UNKNOWN = -1, -2  # Places. An unknown field is one that has had no value yet.
 

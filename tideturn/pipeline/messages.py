@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from tideturn.pipeline.batch import Batch
 from tideturn.pipeline.core import Outcome
-from tideturn.pipeline.task import Event
+from tideturn.pipeline.input.batch import Batch
+from tideturn.pipeline.tasks.base import Event
 
 encode_lines = msgspec.json.Encoder(enc_hook=str).encode_lines
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tideturn.learners.tape import Tape, record
-from tideturn.pipeline.batch import SAME_COLUMNS, Batch, name_keys
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.dict_reading import IGNORED, UNKNOWN, DictReader
-from tideturn.pipeline.records import RecordReader
+from tideturn.pipeline.input.batch import SAME_COLUMNS, Batch, name_keys
+from tideturn.pipeline.input.records import RecordReader
 
 _ROWS_BEFORE_RECORDING = 3  # A recording costs as much as several rows, so it waits for calm.
 _MAX_KEYS = 200_000

@@ -11,9 +11,9 @@ from msgspec import Meta
 from tideturn.errors import ConfigError, unknown_name
 from tideturn.learners.detector import ROWS_BETWEEN_FALSE_ALARMS
 from tideturn.learners.registry import learner_type, resolve_name, validated, vouch_for
-from tideturn.pipeline.cells import CellMakers
-from tideturn.pipeline.spellings import MISSING_VALUES
-from tideturn.pipeline.times import TimeReader, check_time_format
+from tideturn.pipeline.input.cells import CellMakers
+from tideturn.pipeline.input.spellings import MISSING_VALUES
+from tideturn.pipeline.input.times import TimeReader, check_time_format
 
 _ONLY_FOR = {
     "lags": ["regression"],

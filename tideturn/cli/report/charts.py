@@ -15,7 +15,7 @@ from tideturn.cli.console import printable
 from tideturn.cli.history import History, Point
 from tideturn.cli.summary import PREDICTOR_NAMES
 from tideturn.learners.clustering.base import NOISE
-from tideturn.pipeline.clustering.task import Clustering
+from tideturn.pipeline.tasks.clustering.task import Clustering
 
 KIND_COLOURS = {"shift": "#d1495b", "drift": "#e08a00", "sampling": "#7b61c4", "clusters": "#7b61c4"}
 _COLOURS = ("#1868b7", "#00a389", "#c2569c", "#8a6d1d", "#4fb3e8", "#6aa832", "#e07b53", "#58508d", "#b5b82e", "#a33")

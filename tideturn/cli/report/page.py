@@ -11,8 +11,8 @@ from tideturn.cli.console import percent, printable
 from tideturn.cli.history import History, Thinned
 from tideturn.cli.report import charts
 from tideturn.cli.summary import BASELINE, cluster_rows, explain_change, figure, named_scores
-from tideturn.pipeline.classification import Classification
-from tideturn.pipeline.clustering.task import Clustering
+from tideturn.pipeline.tasks.classification import Classification
+from tideturn.pipeline.tasks.clustering.task import Clustering
 
 _CLASSES_SHOWN = 12
 

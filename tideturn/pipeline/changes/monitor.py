@@ -20,9 +20,9 @@ from tideturn.pipeline.changes.watching import (
     WATCH,
     watch_rows,
 )
-from tideturn.pipeline.schema import Rows, Schema
+from tideturn.pipeline.features.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec
-from tideturn.pipeline.task import Event
+from tideturn.pipeline.tasks.base import Event
 
 _CONFIRMING_SCORE = 3.0  # How clearly the whole error must have risen for an alarm in a slice to count.
 _CONFIRMING_EVIDENCE = 0.35

@@ -7,11 +7,11 @@ import msgspec
 import numpy as np
 
 from tideturn.learners.base import Ints
-from tideturn.pipeline.cells import TEXT_TAG, CellMakers, bits_of, is_missing, tagged
-from tideturn.pipeline.dictionaries import CODES, COUNTERS, KEYS, SIZE, TIMES_SEEN, sort_entries
-from tideturn.pipeline.encoding import key_of
+from tideturn.pipeline.features.dictionaries import CODES, COUNTERS, KEYS, SIZE, TIMES_SEEN, sort_entries
+from tideturn.pipeline.features.encoding import key_of
+from tideturn.pipeline.input.cells import TEXT_TAG, CellMakers, bits_of, is_missing, tagged
+from tideturn.pipeline.input.spellings import plain_text
 from tideturn.pipeline.spec import Spec
-from tideturn.pipeline.spellings import plain_text
 from tideturn.pipeline.state import State
 
 _SEEN_OFTEN = 1000

@@ -6,8 +6,8 @@ from tideturn.learners.base import Arrays
 from tideturn.learners.blend.recency import new_recency
 from tideturn.learners.scaling import new_scales, observe
 from tideturn.pipeline.migration import scales
-from tideturn.pipeline.regression import TALLY, error_cap
 from tideturn.pipeline.state import State
+from tideturn.pipeline.tasks.regression import TALLY, error_cap
 
 
 def migrate(state: State) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from tideturn.errors import ConfigError
 from tideturn.learners.base import Arrays, Floats
-from tideturn.pipeline.times import seconds_in
+from tideturn.pipeline.input.times import seconds_in
 
 _MARK_EVERY, _MAX_MARKS = 16, 2048
 

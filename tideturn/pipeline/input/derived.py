@@ -10,8 +10,8 @@ from zoneinfo import ZoneInfo
 
 from tideturn.errors import BadRecordError
 from tideturn.learners.base import Floats
+from tideturn.pipeline.input.times import TimeReader
 from tideturn.pipeline.spec import Spec
-from tideturn.pipeline.times import TimeReader
 
 Columns = dict[str, list[Any]]
 

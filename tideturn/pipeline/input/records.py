@@ -11,9 +11,9 @@ import numpy as np
 
 from tideturn.errors import BadRecordError, quoted
 from tideturn.learners.base import Floats, Ints
-from tideturn.pipeline.batch import SAME_COLUMNS, Batch, name_keys
-from tideturn.pipeline.cells import NESTED_TYPES, NestedValue
-from tideturn.pipeline.derived import derive
+from tideturn.pipeline.input.batch import SAME_COLUMNS, Batch, name_keys
+from tideturn.pipeline.input.cells import NESTED_TYPES, NestedValue
+from tideturn.pipeline.input.derived import derive
 from tideturn.pipeline.spec import Spec
 
 MAX_DEPTH = 16

@@ -19,7 +19,7 @@ from tideturn.learners.scaling import (
     observe,
     tamed,
 )
-from tideturn.pipeline.schema import Rows, Schema
+from tideturn.pipeline.features.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec
 
 _LOG, _ZSCORE, _RANGE = range(3)

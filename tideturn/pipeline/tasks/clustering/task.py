@@ -15,14 +15,14 @@ from tideturn.learners.clustering.base import NOISE, ClusterLearner, Grouping
 from tideturn.learners.clustering.macro import group_summaries
 from tideturn.learners.clustering.summaries import Summaries
 from tideturn.learners.compiling import row_kernel
-from tideturn.pipeline.clustering.quality import quality
-from tideturn.pipeline.clustering.space import Space, counts_up
-from tideturn.pipeline.clustering.timeline import Timeline
-from tideturn.pipeline.clustering.tracking import carry_ids
-from tideturn.pipeline.clustering.view import Places, View, empty_view, new_places, new_view, place, widened
-from tideturn.pipeline.schema import Rows, Schema
+from tideturn.pipeline.features.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec
-from tideturn.pipeline.task import Answers, Event, Task
+from tideturn.pipeline.tasks.base import Answers, Event, Task
+from tideturn.pipeline.tasks.clustering.quality import quality
+from tideturn.pipeline.tasks.clustering.space import Space, counts_up
+from tideturn.pipeline.tasks.clustering.timeline import Timeline
+from tideturn.pipeline.tasks.clustering.tracking import carry_ids
+from tideturn.pipeline.tasks.clustering.view import Places, View, empty_view, new_places, new_view, place, widened
 
 IDS_PER_PARTITION = 10**9
 

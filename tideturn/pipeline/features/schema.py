@@ -7,9 +7,7 @@ import numpy as np
 
 from tideturn.errors import BadRecordError, quoted
 from tideturn.learners.base import Arrays, Floats, Ints, Names, Shape
-from tideturn.pipeline.batch import Batch, name_keys
-from tideturn.pipeline.cells import LARGEST_EXACT, NESTED_TYPES, as_json_value
-from tideturn.pipeline.dictionaries import (
+from tideturn.pipeline.features.dictionaries import (
     ABSENT,
     CLOCK,
     COUNTERS,
@@ -19,7 +17,7 @@ from tideturn.pipeline.dictionaries import (
     replace_class,
     stalest_class,
 )
-from tideturn.pipeline.encoding import (
+from tideturn.pipeline.features.encoding import (
     BAD_TARGET,
     MAX_MAGNITUDE,
     NAME_KEY,
@@ -33,8 +31,10 @@ from tideturn.pipeline.encoding import (
     encode_rows,
     key_of,
 )
+from tideturn.pipeline.input.batch import Batch, name_keys
+from tideturn.pipeline.input.cells import LARGEST_EXACT, NESTED_TYPES, as_json_value
+from tideturn.pipeline.input.spellings import is_in_doubt, plain_text, spelled_number
 from tideturn.pipeline.spec import Spec
-from tideturn.pipeline.spellings import is_in_doubt, plain_text, spelled_number
 
 MAX_FRACTIONAL_CLASSES = 20  # Enough for half-star ratings; more means a continuous target.
 MAX_LABEL_LENGTH = 1000

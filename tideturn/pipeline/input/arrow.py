@@ -12,7 +12,7 @@ import msgspec
 import pyarrow as pa
 from pyarrow import types
 
-from tideturn.pipeline.cells import as_json_value
+from tideturn.pipeline.input.cells import as_json_value
 
 NOMINAL = {b"tideturn": b"nominal"}  # The metadata of a column of text that its file declares to be names.
 

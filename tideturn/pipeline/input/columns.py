@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from tideturn.errors import BadRecordError
 from tideturn.learners.base import Floats
-from tideturn.pipeline.batch import SAME_COLUMNS, Batch, Coded, name_keys
-from tideturn.pipeline.cells import NestedValue, may_be_rounded
-from tideturn.pipeline.derived import derive
-from tideturn.pipeline.records import RecordReader
+from tideturn.pipeline.input.batch import SAME_COLUMNS, Batch, Coded, name_keys
+from tideturn.pipeline.input.cells import NestedValue, may_be_rounded
+from tideturn.pipeline.input.derived import derive
+from tideturn.pipeline.input.records import RecordReader
 from tideturn.pipeline.spec import Spec
 
 _FEW_VALUES = 64
@@ -41,7 +41,7 @@ class ColumnReader:
 
     def read_arrow(self, table: Any, labels: Any = None) -> Batch:
         """An Arrow record batch. Without `labels`, it holds its own."""
-        from tideturn.pipeline.arrow import columns_of, declared_categories
+        from tideturn.pipeline.input.arrow import columns_of, declared_categories
 
         batch = self.read_table(len(table), columns_of(table), labels)
         batch.categorical = declared_categories(table.schema)

@@ -16,8 +16,8 @@ import numpy as np
 
 from tideturn.errors import BadRecordError, ConfigError, quoted
 from tideturn.learners.base import Floats
-from tideturn.pipeline.cells import CellMakers, NestedValue, as_json_value, is_text
-from tideturn.pipeline.spellings import plain_text
+from tideturn.pipeline.input.cells import CellMakers, NestedValue, as_json_value, is_text
+from tideturn.pipeline.input.spellings import plain_text
 
 DAY_FIRST, MONTH_FIRST, EPOCH, SPREADSHEET = NAMED_FORMATS = ("day first", "month first", "epoch", "excel")
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from tideturn.learners.clustering.macro import group_summaries
 from tideturn.learners.clustering.summaries import of_points, pooled
-from tideturn.pipeline.clustering.task import Clustering
 from tideturn.pipeline.core import Pipeline
-from tideturn.pipeline.records import RecordReader
+from tideturn.pipeline.input.records import RecordReader
+from tideturn.pipeline.tasks.clustering.task import Clustering
 
 
 def merged_clusters(pipelines: Sequence[Pipeline], horizon: int | str | None) -> list[dict[str, Any]]:

@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 
 from tideturn.errors import BadRecordError, quoted
-from tideturn.pipeline.batch import Batch
-from tideturn.pipeline.cells import LARGEST_EXACT, NestedValue, may_be_rounded, packed
-from tideturn.pipeline.columns import ColumnReader
-from tideturn.pipeline.records import MAX_NAME_LENGTH, TOO_DEEP, RecordReader
+from tideturn.pipeline.input.batch import Batch
+from tideturn.pipeline.input.cells import LARGEST_EXACT, NestedValue, may_be_rounded, packed
+from tideturn.pipeline.input.columns import ColumnReader
+from tideturn.pipeline.input.records import MAX_NAME_LENGTH, TOO_DEEP, RecordReader
 from tideturn.pipeline.spec import Spec
 
 MAX_RECORD_BYTES = 1 << 20

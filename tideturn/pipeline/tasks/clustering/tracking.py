@@ -6,7 +6,7 @@ import numpy as np
 
 from tideturn.learners.base import Floats, Ints
 from tideturn.learners.clustering.base import NOISE
-from tideturn.pipeline.clustering.view import View, place
+from tideturn.pipeline.tasks.clustering.view import View, place
 
 _FOREIGN_SCORE = 0.7  # A summary with a higher outlier score is not part of the cluster nearest to it.
 

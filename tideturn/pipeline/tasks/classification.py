@@ -12,14 +12,14 @@ import numpy as np
 
 from tideturn.learners.base import Arrays, ClassLearner, Floats, Ints, Shape
 from tideturn.learners.compiling import row_kernel
-from tideturn.pipeline.batch import Coded
-from tideturn.pipeline.decoding import struct_with_keys
-from tideturn.pipeline.encoding import key_of
-from tideturn.pipeline.schema import Rows, Schema
-from tideturn.pipeline.scores import NO_PREDICTION, ClassScores
+from tideturn.pipeline.features.encoding import key_of
+from tideturn.pipeline.features.schema import Rows, Schema
+from tideturn.pipeline.input.batch import Coded
+from tideturn.pipeline.input.decoding import struct_with_keys
 from tideturn.pipeline.spec import Spec
-from tideturn.pipeline.supervised import Supervised
-from tideturn.pipeline.task import Answers, Totals
+from tideturn.pipeline.tasks.base import Answers, Totals
+from tideturn.pipeline.tasks.class_scores import NO_PREDICTION, ClassScores
+from tideturn.pipeline.tasks.supervised import Supervised
 
 _FEW_CLASSES = 50
 _ROWS_TO_JUDGE_A_CLASS = 20

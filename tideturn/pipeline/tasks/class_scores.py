@@ -8,7 +8,7 @@ import numpy as np
 from tideturn.learners.arithmetic import log_of_positive
 from tideturn.learners.base import UNLABELLED, Arrays, Floats, Ints, Records, resized
 from tideturn.learners.compiling import inline_kernel, row_kernel
-from tideturn.pipeline.task import Totals
+from tideturn.pipeline.tasks.base import Totals
 
 NO_PREDICTION = -1
 RECENT_ROWS = 1000

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from tideturn.errors import ConfigError, unknown_name
 from tideturn.learners.base import Arrays, Learner, Shape
 from tideturn.learners.registry import create_learner
-from tideturn.pipeline.label_age import LabelAge
-from tideturn.pipeline.schema import Rows, Schema
+from tideturn.pipeline.features.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec
+from tideturn.pipeline.tasks.label_age import LabelAge
 
 Event = tuple[int, dict[str, Any]]  # A row's position, and the fields of a change event or, with no `kind`, clusters.
 

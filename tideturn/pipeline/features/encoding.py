@@ -4,8 +4,7 @@ import numpy as np
 
 from tideturn.learners.base import OTHER, UNLABELLED, Floats, Ints
 from tideturn.learners.compiling import inline_kernel, kernel, row_kernel
-from tideturn.pipeline.cells import FALSE_BITS, MARKER_TAG, TAG_SHIFT, TEXT_TAG, TRUE_BITS
-from tideturn.pipeline.dictionaries import (
+from tideturn.pipeline.features.dictionaries import (
     ABSENT,
     CODES,
     COUNTERS,
@@ -16,6 +15,7 @@ from tideturn.pipeline.dictionaries import (
     deserves_entry,
     find,
 )
+from tideturn.pipeline.input.cells import FALSE_BITS, MARKER_TAG, TAG_SHIFT, TEXT_TAG, TRUE_BITS
 
 MAX_MAGNITUDE = 1e100  # Squares, and sums of them, stay finite.
 _NAN_BITS = int(np.float64(np.nan).view(np.int64))

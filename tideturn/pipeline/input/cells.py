@@ -19,7 +19,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tideturn.errors import BadRecordError, quoted
-from tideturn.pipeline.spellings import ALSO_NAMES, PLACEHOLDERS, plain_text, spelled_number
+from tideturn.pipeline.input.spellings import ALSO_NAMES, PLACEHOLDERS, plain_text, spelled_number
 
 # The top 16 bits of a quiet NaN that no arithmetic produces; the other 48 are the hash.
 TEXT_TAG = 0x7FFD

@@ -11,9 +11,9 @@ import numpy as np
 
 from tideturn.learners.base import UNLABELLED, Arrays, Change, Floats, Shape, SupervisedLearner, resized
 from tideturn.pipeline.changes.monitor import Monitor
-from tideturn.pipeline.schema import Rows, Schema
+from tideturn.pipeline.features.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec
-from tideturn.pipeline.task import Answers, Event, Task
+from tideturn.pipeline.tasks.base import Answers, Event, Task
 
 _widths_of = itemgetter(slice(3 * 8))  # Of a held row.
 

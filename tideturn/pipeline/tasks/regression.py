@@ -12,11 +12,11 @@ import numpy as np
 from tideturn.learners.base import Arrays, Floats, Records, RegressionLearner
 from tideturn.learners.compiling import inline_kernel, row_kernel
 from tideturn.learners.scaling import COUNT, MEAN, REACH, VARIANCE, new_scales, observe, present
-from tideturn.pipeline.schema import Rows, Schema
-from tideturn.pipeline.scores import RECENT_ROWS
+from tideturn.pipeline.features.schema import Rows, Schema
 from tideturn.pipeline.spec import Spec
-from tideturn.pipeline.supervised import Supervised
-from tideturn.pipeline.task import Answers, Totals
+from tideturn.pipeline.tasks.base import Answers, Totals
+from tideturn.pipeline.tasks.class_scores import RECENT_ROWS
+from tideturn.pipeline.tasks.supervised import Supervised
 
 _PREDICTORS = ("model", "mean", "last_value")
 _MODEL, _MEAN, _LAST_VALUE = range(3)

@@ -1,0 +1,1 @@
+"""Turning a batch into rows of numbers: the fields met so far, their categories, and transforms."""

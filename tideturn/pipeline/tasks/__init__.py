@@ -1,0 +1,1 @@
+"""What differs between classification, regression and clustering: answers, scores and messages."""
