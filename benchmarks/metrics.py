@@ -12,15 +12,15 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from benchmarks.sweep.shapes import SHAPES
 from benchmarks.timing import print_row
-from tideturn.agents.metrics import WorkerCollector
-from tideturn.agents.progress import with_scores
-from tideturn.agents.readings import read_model
-from tideturn.agents.status import PartitionStatus, StageStatus
-from tideturn.agents.transport import ROWS_PER_FETCH
+from tideturn.agents.kafka.internals import ROWS_PER_FETCH
+from tideturn.agents.monitoring.metrics import WorkerCollector
+from tideturn.agents.monitoring.model_metrics import read_model
+from tideturn.agents.monitoring.progress import with_scores
+from tideturn.agents.monitoring.status import PartitionStatus, StageStatus
 from tideturn.config import load_config
-from tideturn.flow.routing import Source
-from tideturn.flow.serving import Server
 from tideturn.pipeline.input.records import RecordReader
+from tideturn.stages.model import Server
+from tideturn.stages.router import Source
 from tideturn.topics import Progress
 
 ROWS_PER_SECOND, COMMITS_PER_SECOND, SCRAPE_SECONDS = 300_000, 40, 5

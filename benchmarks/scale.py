@@ -20,7 +20,7 @@ from benchmarks.streams import load, stream_parser
 from benchmarks.topics import Bench, cpu_seconds, peak_megabytes, read
 from tideturn.cli.broker import HOST, free_port, local_broker
 from tideturn.cli.children import tethered
-from tideturn.flow.bundles import arrow_message
+from tideturn.formats.bundles import arrow_message
 
 LATE = 'id = "id"\nlabel_wait = "1d"\nlearner = "vfdt"'
 

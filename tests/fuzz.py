@@ -15,10 +15,10 @@ import pyarrow as pa
 import tideturn
 from tests.kit import encoded, messy_stream
 from tideturn.errors import REJECTION_CODES
-from tideturn.flow.bundles import arrow_message
-from tideturn.flow.parcels import Parcel
-from tideturn.flow.serving import Server
+from tideturn.formats.bundles import arrow_message
 from tideturn.pipeline.state import checksum, pack
+from tideturn.stages.messages import Parcel
+from tideturn.stages.model import Server
 
 SPARE_BYTES = 1 << 30
 TOKENS = [

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from tideturn.agents.metrics import METRICS
+from tideturn.agents.monitoring.metrics import METRICS
 from tideturn.cli.main import app
 from tideturn.config import load_broker, load_config
 from tideturn.errors import REJECTION_CODES

@@ -15,12 +15,12 @@ import msgspec
 from msgspec import Meta
 
 from tideturn.errors import ConfigError, unknown_name
-from tideturn.flow.joining import DEFAULT_WAIT
-from tideturn.flow.parcels import Routing
 from tideturn.learners.registry import validated
 from tideturn.pipeline.input.times import seconds_in
 from tideturn.pipeline.spec import Spec, resolve
 from tideturn.security import Broker, Security
+from tideturn.stages.joiner import DEFAULT_WAIT
+from tideturn.stages.messages import Routing
 from tideturn.topics import Role, Topics
 
 _ENVIRONMENT_PREFIX = "TIDETURN_"

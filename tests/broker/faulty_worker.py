@@ -7,11 +7,11 @@ import sys
 
 from aiokafka import AIOKafkaProducer
 
-from tideturn.agents import status
-from tideturn.agents.checkpoints import Checkpoints
-from tideturn.agents.commits import Transactions
+from tideturn.agents.kafka.transactions import Transactions
+from tideturn.agents.monitoring import status
 from tideturn.agents.partition import Partition
 from tideturn.agents.processors import ModelProcessor
+from tideturn.agents.state.checkpoints import Checkpoints
 from tideturn.cli.main import main
 
 POINTS = {

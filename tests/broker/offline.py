@@ -8,10 +8,10 @@ import msgspec
 
 from tests.broker.site import wait_for
 from tideturn.config import load_config
-from tideturn.flow.joining import Joiner
-from tideturn.flow.parcels import Arrival, Parcel
-from tideturn.flow.serving import Server
-from tideturn.flow.store import Store
+from tideturn.pipeline.store import Store
+from tideturn.stages.joiner import Joiner
+from tideturn.stages.messages import Arrival, Parcel
+from tideturn.stages.model import Server
 
 
 def n_partitions(site, topic):

@@ -13,7 +13,7 @@ from confluent_kafka.admin import ConfigResource
 from tests.broker.site import wait_for
 from tests.broker.test_metrics import fetch, samples
 from tests.kit import command, encoded, messy_stream
-from tideturn.agents.cluster import ensure_topics, open_admin
+from tideturn.agents.kafka.clients import ensure_topics, open_admin
 from tideturn.cli.broker import free_port
 from tideturn.security import Broker
 

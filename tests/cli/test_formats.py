@@ -21,10 +21,10 @@ import pytest
 
 import tideturn
 from tests.kit import Driver, command, json_lines
-from tideturn.flow.bundles import arrow_message
-from tideturn.flow.parcels import Parcel
-from tideturn.flow.serving import Server
+from tideturn.formats.bundles import arrow_message
 from tideturn.formats.files import RowFile
+from tideturn.stages.messages import Parcel
+from tideturn.stages.model import Server
 
 N_ROWS = 300
 RNG = np.random.default_rng(0)
@@ -167,9 +167,9 @@ class NoPandas:
 
 sys.meta_path.insert(0, NoPandas())
 import pyarrow as pa
-from tideturn.flow.bundles import arrow_message
-from tideturn.flow.parcels import Parcel
-from tideturn.flow.serving import Server
+from tideturn.formats.bundles import arrow_message
+from tideturn.stages.messages import Parcel
+from tideturn.stages.model import Server
 kinds = {"at": pa.timestamp("ns"), "id": pa.time64("ns"), "took": pa.duration("ns")}
 table = pa.table({name: pa.array([1_700_000_000_001], kind) for name, kind in kinds.items()})
 server = Server.create({"learner": "vfdt", "target": "label", "time": "at", "id": "id"}, 0, None)

@@ -11,13 +11,13 @@ import faust.auth
 import mode
 from aiokafka.errors import KafkaError
 
-from tideturn.agents.checkpoints import CLOSING_KEY, CLOSING_VALUE
-from tideturn.agents.cluster import TokenFile, open_admin, open_producer, prepare_topics
-from tideturn.agents.commits import refuse_taken_name
+from tideturn.agents.kafka.clients import TokenFile, open_admin, open_producer, prepare_topics
+from tideturn.agents.kafka.internals import BulkTransport, Fetch, FetchSchema
+from tideturn.agents.kafka.topic_ids import TopicWatch
+from tideturn.agents.kafka.transactions import refuse_taken_name
+from tideturn.agents.monitoring.status import PartitionStatus, StageStatus
 from tideturn.agents.partition import Partition
-from tideturn.agents.status import PartitionStatus, StageStatus
-from tideturn.agents.topic_ids import TopicWatch
-from tideturn.agents.transport import BulkTransport, Fetch, FetchSchema
+from tideturn.agents.state.checkpoints import CLOSING_KEY, CLOSING_VALUE
 from tideturn.config import PipelineConfig
 from tideturn.errors import TideturnError
 from tideturn.security import Broker

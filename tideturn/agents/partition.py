@@ -12,15 +12,15 @@ from aiokafka import TopicPartition
 from aiokafka import errors as kafka
 from msgspec.structs import replace
 
-from tideturn.agents.checkpoints import Checkpoints
-from tideturn.agents.cluster import offset_range, open_admin, open_reader
-from tideturn.agents.commits import first_commit, open_transactions, read_commit, refuse_lost_commits
+from tideturn.agents.kafka.clients import offset_range, open_admin, open_reader
+from tideturn.agents.kafka.internals import ROWS_PER_FETCH, Fetch
+from tideturn.agents.kafka.topic_ids import QUICKEST_REMAKE_SECONDS, TopicWatch
+from tideturn.agents.kafka.transactions import first_commit, open_transactions, read_commit, refuse_lost_commits
+from tideturn.agents.monitoring.status import PartitionStatus, place_of
 from tideturn.agents.processors import open_processor
 from tideturn.agents.session import InputLostError, Session
-from tideturn.agents.status import PartitionStatus, place_of
-from tideturn.agents.stores import StoreLog
-from tideturn.agents.topic_ids import QUICKEST_REMAKE_SECONDS, TopicWatch
-from tideturn.agents.transport import ROWS_PER_FETCH, Fetch
+from tideturn.agents.state.checkpoints import Checkpoints
+from tideturn.agents.state.store_log import StoreLog
 from tideturn.errors import ConfigError, StateError, TideturnError
 from tideturn.topics import Commit
 

@@ -9,22 +9,22 @@ from typing import Any
 
 import msgspec
 
-from tideturn.agents.cluster import describe_topics, open_admin, topic_settings
-from tideturn.agents.commits import Send
-from tideturn.agents.progress import with_scores
-from tideturn.agents.readings import no_samples, read_joiner, read_model
-from tideturn.agents.registry import AvroDecoder
-from tideturn.agents.status import Reading, place_of
+from tideturn.agents.kafka.clients import describe_topics, open_admin, topic_settings
+from tideturn.agents.kafka.transactions import Send
+from tideturn.agents.monitoring.model_metrics import no_samples, read_joiner, read_model
+from tideturn.agents.monitoring.progress import with_scores
+from tideturn.agents.monitoring.status import Reading, place_of
 from tideturn.config import PipelineConfig
 from tideturn.errors import ConfigError, StateError
-from tideturn.flow.joining import Joiner
-from tideturn.flow.parcels import Arrival, Parcel
-from tideturn.flow.routing import Router
-from tideturn.flow.serving import Rejection, Server
-from tideturn.flow.store import Store
+from tideturn.formats.avro import AvroDecoder
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.spec import FREE_ON_LOADING
 from tideturn.pipeline.state import State, read_model_file
+from tideturn.pipeline.store import Store
+from tideturn.stages.joiner import Joiner
+from tideturn.stages.messages import Arrival, Parcel
+from tideturn.stages.model import Rejection, Server
+from tideturn.stages.router import Router
 from tideturn.topics import Commit, Progress, rejection_headers
 
 log = logging.getLogger(__name__)

@@ -8,16 +8,16 @@ from typing import Any
 import xxhash
 from msgspec.structs import replace
 
-from tideturn.agents.checkpoints import Checkpoints
-from tideturn.agents.commits import Send, Transactions
+from tideturn.agents.kafka.internals import Fetch
+from tideturn.agents.kafka.transactions import Send, Transactions
+from tideturn.agents.monitoring.model_metrics import no_samples
+from tideturn.agents.monitoring.progress import with_change, with_rejection
+from tideturn.agents.monitoring.status import PartitionStatus
 from tideturn.agents.processors import Processor
-from tideturn.agents.progress import with_change, with_rejection
-from tideturn.agents.readings import no_samples
-from tideturn.agents.registry import RegistryUnavailableError
-from tideturn.agents.status import PartitionStatus
-from tideturn.agents.stores import StoreLog
-from tideturn.agents.transport import Fetch
+from tideturn.agents.state.checkpoints import Checkpoints
+from tideturn.agents.state.store_log import StoreLog
 from tideturn.errors import TideturnError
+from tideturn.formats.avro import RegistryUnavailableError
 from tideturn.pipeline.state import state_bytes
 from tideturn.topics import Commit, Kept
 

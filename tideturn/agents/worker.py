@@ -14,11 +14,11 @@ from typing import IO
 from aiokafka.errors import KafkaError
 
 from tideturn.agents.app import FaustFailedError, PipelineApp, prepare_stage
-from tideturn.agents.cluster import UnreachableError
-from tideturn.agents.endpoint import serving
+from tideturn.agents.kafka.clients import UnreachableError
+from tideturn.agents.kafka.topic_ids import TopicLostError, TopicWatch
+from tideturn.agents.monitoring.endpoint import serving
+from tideturn.agents.monitoring.status import StageStatus
 from tideturn.agents.session import InputLostError
-from tideturn.agents.status import StageStatus
-from tideturn.agents.topic_ids import TopicLostError, TopicWatch
 from tideturn.config import PipelineConfig
 from tideturn.errors import ConfigError, CrashError, StateError, TideturnError
 from tideturn.pipeline.core import warm_up

@@ -13,15 +13,15 @@ import msgspec
 from tideturn.cli.history import History
 from tideturn.cli.results import Results
 from tideturn.errors import ConfigError, TideturnError
-from tideturn.flow.fleet import shared_spec
-from tideturn.flow.joining import Joiner
-from tideturn.flow.parcels import Arrival, Entry, Parcel, Routing
-from tideturn.flow.routing import Router, Source
-from tideturn.flow.serving import Server, fleet_report
-from tideturn.flow.store import Store
 from tideturn.formats.files import RowFile
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.state import state_bytes
+from tideturn.pipeline.store import Store
+from tideturn.stages.fleet import shared_spec
+from tideturn.stages.joiner import Joiner
+from tideturn.stages.messages import Arrival, Entry, Parcel, Routing
+from tideturn.stages.model import Server, fleet_report
+from tideturn.stages.router import Router, Source
 
 _ENTRIES_PER_STEP = 50  # How finely rows and labels interleave.
 

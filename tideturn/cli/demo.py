@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 from aiokafka import TopicPartition
 
-from tideturn.agents.cluster import describe_topics, offset_range, open_admin, open_reader, read_range
+from tideturn.agents.kafka.clients import describe_topics, offset_range, open_admin, open_reader, read_range
 from tideturn.cli.broker import HOST, free_port, local_broker
 from tideturn.cli.children import last_lines, tethered
 from tideturn.cli.console import err, out, percent, run_with_kafka

@@ -23,7 +23,7 @@ def open_models(
     """A config's live models by partition, or a file's one model under None; and counts for the whole pipeline."""
     if name is None and source.suffix != ".toml":
         return {None: Pipeline.restore(read_model_file(source), {})}, {}
-    from tideturn.agents.peek import peek
+    from tideturn.agents.admin.read_models import peek
 
     models, counts = run_with_kafka(peek(load_pipeline_config(source, name), partition, group))
     return dict(models.items()), counts

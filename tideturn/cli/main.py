@@ -266,7 +266,7 @@ def reset(
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask")] = False,
 ) -> None:
     """Discard a pipeline's models and start again from the earliest input."""
-    from tideturn.agents.orders import reset_pipeline
+    from tideturn.agents.admin.commands import reset_pipeline
     from tideturn.cli.console import run_with_kafka
     from tideturn.config import load_pipeline_config
 
@@ -283,7 +283,7 @@ def reset(
 @app.command("unfreeze", help="Let a frozen pipeline learn again.")
 @app.command(help="Stop a pipeline's learning. It goes on predicting and being scored.")
 def freeze(context: typer.Context, config: ConfigFile, pipeline: str) -> None:
-    from tideturn.agents.orders import set_frozen
+    from tideturn.agents.admin.commands import set_frozen
     from tideturn.cli.console import run_with_kafka
     from tideturn.config import load_pipeline_config
 
@@ -299,7 +299,7 @@ def rollback(
     before: Annotated[str, Option(help="Go to the latest kept checkpoint before this time, or this long ago")],
 ) -> None:
     """Take a pipeline's learners back to an earlier checkpoint. The output is not rewound."""
-    from tideturn.agents.orders import roll_back
+    from tideturn.agents.admin.commands import roll_back
     from tideturn.cli.console import run_with_kafka
     from tideturn.config import load_pipeline_config
 

@@ -11,10 +11,10 @@ from tideturn.cli.results import Outputs, Results
 from tideturn.cli.summary import print_comparison, print_report
 from tideturn.config import load_pipeline_config, typed_value
 from tideturn.errors import ConfigError
-from tideturn.flow.parcels import Routing
 from tideturn.formats.files import RowFile, as_sent
 from tideturn.learners.registry import validated
 from tideturn.pipeline.spec import Spec
+from tideturn.stages.messages import Routing
 
 
 def pipeline_options(

@@ -10,8 +10,8 @@ import msgspec
 from aiokafka import TopicPartition
 from rich.live import Live
 
-from tideturn.agents.cluster import describe_topics, open_admin, open_reader
-from tideturn.agents.commits import decode_commit, read_commit
+from tideturn.agents.kafka.clients import describe_topics, open_admin, open_reader
+from tideturn.agents.kafka.transactions import decode_commit, read_commit
 from tideturn.cli.console import out, run_with_kafka
 from tideturn.cli.live import LiveView
 from tideturn.config import PipelineConfig

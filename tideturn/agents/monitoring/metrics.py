@@ -7,7 +7,7 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tideturn.agents.status import LATENCY_BOUNDS, PartitionStatus, Reading, Sample, StageStatus
+from tideturn.agents.monitoring.status import LATENCY_BOUNDS, PartitionStatus, Reading, Sample, StageStatus
 from tideturn.errors import REJECTION_CODES
 from tideturn.topics import Progress
 

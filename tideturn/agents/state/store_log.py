@@ -6,9 +6,9 @@ from typing import Any
 
 from aiokafka import TopicPartition
 
-from tideturn.agents.cluster import offset_range, read_range
-from tideturn.agents.commits import Send, Transactions
-from tideturn.flow.store import Store
+from tideturn.agents.kafka.clients import offset_range, read_range
+from tideturn.agents.kafka.transactions import Send, Transactions
+from tideturn.pipeline.store import Store
 from tideturn.topics import Commit
 
 

@@ -7,9 +7,9 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from tideturn.flow.parcels import as_text
-from tideturn.flow.serving import Server
 from tideturn.pipeline.tasks.classification import Classification
+from tideturn.stages.messages import as_text
+from tideturn.stages.model import Server
 from tideturn.topics import LastChange, Progress
 
 _CLASSES_KEPT, _NAME_LENGTH = 6, 60

@@ -7,13 +7,13 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from tideturn.errors import BadRecordError, quoted
-from tideturn.flow.bundles import as_messages, read_bundle
-from tideturn.flow.fleet import partition_of_group
-from tideturn.flow.parcels import Arrival, Entry, Parcel, Routing, as_text
+from tideturn.formats.bundles import as_messages, read_bundle
 from tideturn.pipeline.input.cells import is_missing
 from tideturn.pipeline.input.decoding import decode_all
 from tideturn.pipeline.input.records import field_of
 from tideturn.pipeline.spec import Spec
+from tideturn.stages.fleet import partition_of_group
+from tideturn.stages.messages import Arrival, Entry, Parcel, Routing, as_text
 
 # A parcel's rows are all predicted before its lessons are learned, so parcels are kept short.
 _ROWS_PER_PARCEL = 250

@@ -11,7 +11,6 @@ from typing import Any
 import msgspec
 import xxhash
 
-from tideturn.flow.store import Store
 from tideturn.pipeline.core import Outcome, Pipeline
 from tideturn.pipeline.features.encoding import key_of
 from tideturn.pipeline.input.batch import Batch
@@ -19,6 +18,7 @@ from tideturn.pipeline.input.cells import is_missing
 from tideturn.pipeline.messages import prediction_messages
 from tideturn.pipeline.spec import Spec
 from tideturn.pipeline.state import State, from_bytes, state_bytes, to_bytes
+from tideturn.pipeline.store import Store
 
 _MEMORY_BYTES = 200e6
 _PIPELINE_BYTES = 550_000  # Its scratch arrays and objects, on top of its state.

@@ -5,9 +5,9 @@ import msgspec
 import numpy as np
 import pytest
 
-from tideturn.flow.joining import Joiner
-from tideturn.flow.parcels import Arrival, Entry, Routing
-from tideturn.flow.store import Store
+from tideturn.pipeline.store import Store
+from tideturn.stages.joiner import Joiner
+from tideturn.stages.messages import Arrival, Entry, Routing
 
 
 class Feed:

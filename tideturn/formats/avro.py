@@ -11,8 +11,8 @@ import fastavro
 from yarl import URL
 
 from tideturn.errors import BadRecordError
-from tideturn.flow.routing import Source
 from tideturn.pipeline.input.decoding import MAX_RECORD_BYTES
+from tideturn.stages.router import Source
 
 _HEADER_BYTES = 5  # A zero, and the schema's id.
 _NO_SUCH_SCHEMA = 40403  # The registry's own error code. Any other 404 is a wrong address.

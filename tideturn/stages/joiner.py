@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from tideturn.flow.parcels import Arrival, Entry, Label, Lesson, Parcel, Routing
-from tideturn.flow.store import Store
 from tideturn.pipeline.input.times import seconds_in
+from tideturn.pipeline.store import Store
+from tideturn.stages.messages import Arrival, Entry, Label, Lesson, Parcel, Routing
 
 DEFAULT_WAIT = "30d"
 COUNTS = ("joined", "defaulted", "expired", "evicted", "duplicate_rows", "duplicate_labels", "orphan_labels")

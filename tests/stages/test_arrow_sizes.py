@@ -2,8 +2,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from tideturn.flow.arrow_sizes import expanded_bytes
-from tideturn.flow.bundles import arrow_table
+from tideturn.formats.arrow_sizes import expanded_bytes
+from tideturn.formats.bundles import arrow_table
 
 
 def stream(table, codec):

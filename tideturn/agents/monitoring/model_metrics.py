@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from tideturn.agents.progress import short_name
-from tideturn.agents.status import Reading, Sample
-from tideturn.flow.joining import COUNTS, Joiner
-from tideturn.flow.serving import Server
+from tideturn.agents.monitoring.progress import short_name
+from tideturn.agents.monitoring.status import Reading, Sample
 from tideturn.learners.base import Floats, Ints
 from tideturn.learners.clustering.base import NOISE
 from tideturn.pipeline.tasks.classification import Classification
 from tideturn.pipeline.tasks.clustering.task import Clustering
 from tideturn.pipeline.tasks.regression import Regression
 from tideturn.pipeline.tasks.supervised import Supervised
+from tideturn.stages.joiner import COUNTS, Joiner
+from tideturn.stages.model import Server
 
 # Limits on the series that users' values can make, for each partition.
 MAX_CLASSES, MAX_FEATURES, MAX_CLUSTERS = 32, 20, 12

@@ -4,17 +4,17 @@ from typing import Any
 
 from aiokafka import TopicPartition
 
-from tideturn.agents.checkpoints import read_checkpoint
-from tideturn.agents.cluster import describe_topics, offset_range, open_admin, open_reader, read_range
-from tideturn.agents.commits import read_commit
+from tideturn.agents.kafka.clients import describe_topics, offset_range, open_admin, open_reader, read_range
+from tideturn.agents.kafka.transactions import read_commit
 from tideturn.agents.processors import ModelProcessor
-from tideturn.agents.stores import epoch_prefix
+from tideturn.agents.state.checkpoints import read_checkpoint
+from tideturn.agents.state.store_log import epoch_prefix
 from tideturn.config import PipelineConfig
 from tideturn.errors import TideturnError
-from tideturn.flow.fleet import load_member, partition_of_group
-from tideturn.flow.serving import Server, fleet_report
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.state import State
+from tideturn.stages.fleet import load_member, partition_of_group
+from tideturn.stages.model import Server, fleet_report
 from tideturn.topics import Commit
 
 _RECORDS_PER_BATCH = 500

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from tideturn.flow.arrow_sizes import expanded_bytes
+from tideturn.formats.arrow_sizes import expanded_bytes
 from tideturn.pipeline.input.batch import Coded
 from tideturn.pipeline.messages import encode_lines
 

@@ -13,7 +13,7 @@ from aiokafka.errors import KafkaError, UnknownTopicOrPartitionError
 from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Int64, Schema, TaggedFields
 
-from tideturn.agents.cluster import open_admin
+from tideturn.agents.kafka.clients import open_admin
 from tideturn.config import PipelineConfig
 from tideturn.errors import TideturnError
 

@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import msgspec
 from aiokafka import TopicPartition
 
-from tideturn.agents.cluster import describe_topics, fill_batch, offset_range, open_producer, open_reader, read_range
+from tideturn.agents.kafka.clients import (
+    describe_topics,
+    fill_batch,
+    offset_range,
+    open_producer,
+    open_reader,
+    read_range,
+)
 from tideturn.config import PipelineConfig
 from tideturn.errors import StateError, TideturnError
 from tideturn.pipeline.state import FORMAT_VERSION

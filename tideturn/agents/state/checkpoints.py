@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from aiokafka import TopicPartition
 
-from tideturn.agents.cluster import offset_range, read_range
+from tideturn.agents.kafka.clients import offset_range, read_range
 from tideturn.errors import StateError
 from tideturn.pipeline.state import SEGMENT_BYTES, State, checksum, pack, unpack
 from tideturn.topics import Commit, Kept

@@ -6,8 +6,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, start_wsgi_server
 
-from tideturn.agents.metrics import WorkerCollector
-from tideturn.agents.status import StageStatus
+from tideturn.agents.monitoring.metrics import WorkerCollector
+from tideturn.agents.monitoring.status import StageStatus
 from tideturn.errors import TideturnError
 
 _CHECKS = {"/healthz": StageStatus.why_unhealthy, "/readyz": StageStatus.why_unready}

@@ -9,10 +9,7 @@ import msgspec
 import numpy as np
 
 from tideturn.errors import BadRecordError
-from tideturn.flow.bundles import arrow_answers, as_messages, json_answers, read_bundle
-from tideturn.flow.fleet import Fleet, shared_spec
-from tideturn.flow.parcels import Parcel
-from tideturn.flow.store import Store
+from tideturn.formats.bundles import arrow_answers, as_messages, json_answers, read_bundle
 from tideturn.pipeline.core import Outcome, Pipeline
 from tideturn.pipeline.input.batch import Batch
 from tideturn.pipeline.input.columns import ColumnReader
@@ -20,7 +17,10 @@ from tideturn.pipeline.input.decoding import MessageReader
 from tideturn.pipeline.messages import encode_lines, event_lines, prediction_messages
 from tideturn.pipeline.spec import Spec, resolve
 from tideturn.pipeline.state import State
+from tideturn.pipeline.store import Store
 from tideturn.pipeline.tasks.base import Totals
+from tideturn.stages.fleet import Fleet, shared_spec
+from tideturn.stages.messages import Parcel
 
 
 class Rejection(NamedTuple):

@@ -7,12 +7,12 @@ import pyarrow as pa
 import pytest
 
 from tests.kit import Driver, command, encoded, json_lines, messy_stream
-from tideturn.flow import fleet
-from tideturn.flow.bundles import arrow_message
-from tideturn.flow.parcels import Lesson, Parcel
-from tideturn.flow.serving import Server
-from tideturn.flow.store import Store
+from tideturn.formats.bundles import arrow_message
 from tideturn.pipeline.state import from_bytes, to_bytes
+from tideturn.pipeline.store import Store
+from tideturn.stages import fleet
+from tideturn.stages.messages import Lesson, Parcel
+from tideturn.stages.model import Server
 
 OPTIONS = {"target": "label", "learner": "vfdt"}
 

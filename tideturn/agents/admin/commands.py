@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from aiokafka import TopicPartition
 from msgspec.structs import replace
 
-from tideturn.agents.cluster import offset_range, open_admin, open_reader, prepare_topics
-from tideturn.agents.commits import first_commit, open_transactions, read_commit
-from tideturn.agents.topic_ids import read_topic_ids
+from tideturn.agents.kafka.clients import offset_range, open_admin, open_reader, prepare_topics
+from tideturn.agents.kafka.topic_ids import read_topic_ids
+from tideturn.agents.kafka.transactions import first_commit, open_transactions, read_commit
 from tideturn.config import PipelineConfig
 from tideturn.errors import ConfigError, StateError, TideturnError
 from tideturn.pipeline.input.times import seconds_in

@@ -1,0 +1,1 @@
+"""What commands do to a running pipeline, from outside its workers."""
