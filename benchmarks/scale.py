@@ -18,8 +18,8 @@ from confluent_kafka.admin import AdminClient, NewTopic
 
 from benchmarks.streams import load, stream_parser
 from benchmarks.topics import Bench, cpu_seconds, peak_megabytes, read
-from tideturn.cli.broker import HOST, free_port, local_broker
-from tideturn.cli.children import tethered
+from tideturn.devkafka.broker import HOST, free_port, local_broker
+from tideturn.devkafka.children import tethered
 from tideturn.formats.bundles import arrow_message
 
 LATE = 'id = "id"\nlabel_wait = "1d"\nlearner = "vfdt"'

@@ -17,8 +17,8 @@ from confluent_kafka.admin import AdminClient, NewTopic
 
 from benchmarks.streams import load, stream_parser
 from benchmarks.timing import PEERS
-from tideturn.cli.broker import HOST, free_port, local_broker
-from tideturn.cli.children import tethered
+from tideturn.devkafka.broker import HOST, free_port, local_broker
+from tideturn.devkafka.children import tethered
 
 _WARM_UP_ROWS = 1000
 _ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}

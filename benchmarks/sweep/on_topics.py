@@ -16,8 +16,8 @@ from confluent_kafka.admin import AdminClient, NewTopic
 from benchmarks import peer_workers
 from benchmarks.sweep.rivals import RIVALS
 from benchmarks.topics import cpu_seconds
-from tideturn.cli.broker import HOST, free_port, local_broker
-from tideturn.cli.children import tethered
+from tideturn.devkafka.broker import HOST, free_port, local_broker
+from tideturn.devkafka.children import tethered
 
 _SECONDS = 1.0  # Of CPU time. A side that has not finished by then is judged on the rows that it did.
 _MOST_CELLS = 2_000_000

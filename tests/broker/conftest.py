@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from tests.broker.site import Site
-from tideturn.cli.broker import HOST, free_port, local_broker
+from tideturn.devkafka.broker import HOST, free_port, local_broker
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,7 @@ from rocksdict import Options, Rdict
 from tests.broker.offline import assert_equals_offline_replay
 from tests.broker.site import Site, wait_for
 from tests.kit import Driver, encoded, records_of
-from tideturn.cli.broker import HOST, free_port, local_broker
+from tideturn.devkafka.broker import HOST, free_port, local_broker
 from tideturn.generators import Stream
 
 N_PARTITIONS = 3

@@ -9,7 +9,7 @@ import pytest
 from tests.broker.faulty_worker import POINTS
 from tests.broker.site import Site, wait_for
 from tests.kit import Driver, command, messy_stream, records_of
-from tideturn.cli.broker import HOST, free_port, local_broker
+from tideturn.devkafka.broker import HOST, free_port, local_broker
 from tideturn.generators import Stream
 from tideturn.learners.registry import LEARNERS
 from tideturn.pipeline.core import warm_up

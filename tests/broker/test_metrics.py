@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.broker.site import wait_for
 from tests.kit import Driver, command, messy_stream
 from tideturn.agents.monitoring.model_metrics import MAX_CLASSES
-from tideturn.cli.broker import HOST, free_port
+from tideturn.devkafka.broker import HOST, free_port
 
 
 def fetch(port, path):

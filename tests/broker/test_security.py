@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import serialization
 
 from tests.broker.site import Site
 from tests.kit import command, encoded, messy_stream
-from tideturn.cli.broker import HOST, free_port, local_broker
+from tideturn.devkafka.broker import HOST, free_port, local_broker
 
 pytestmark = pytest.mark.xdist_group("security")
 

@@ -19,8 +19,8 @@ from sklearn.metrics import average_precision_score, cohen_kappa_score
 
 from tests.broker.site import Site, wait_for
 from tests.stack.tools import COMPOSE, DASHBOARDS, mounted, program, run
-from tideturn.cli.broker import HOST, free_port
-from tideturn.cli.children import tethered
+from tideturn.devkafka.broker import HOST, free_port
+from tideturn.devkafka.children import tethered
 
 # Each worker has a loopback address of its own, as it has a container of its own, so that the port can be the same.
 WORKERS = ("127.0.7.1", "127.0.7.2")

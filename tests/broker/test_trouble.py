@@ -14,7 +14,7 @@ from tests.broker.site import wait_for
 from tests.broker.test_metrics import fetch, samples
 from tests.kit import command, encoded, messy_stream
 from tideturn.agents.kafka.clients import ensure_topics, open_admin
-from tideturn.cli.broker import free_port
+from tideturn.devkafka.broker import free_port
 from tideturn.security import Broker
 
 RECORDS = [record for record in messy_stream(8, 5000) if isinstance(record, dict) and record.get("x") != "oops"]

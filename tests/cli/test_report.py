@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pytest
 
 from tests.kit import command, encoded, messy_stream, records_of
-from tideturn.cli.history import History, Thinned
+from tideturn.backtesting.history import History, Thinned
 from tideturn.generators import Stream
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.input.records import RecordReader

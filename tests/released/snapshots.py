@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 
 from tests.broker.site import Site, wait_for
-from tideturn.cli.broker import HOST, free_port, local_broker
 from tideturn.config import load_config
+from tideturn.devkafka.broker import HOST, free_port, local_broker
 from tideturn.learners.registry import LEARNERS
 
 FOLDER = Path(__file__).with_name("topics-format-1")

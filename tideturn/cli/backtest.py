@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from tideturn.cli.history import History
+from tideturn.backtesting.history import History
 from tideturn.cli.results import Results
 from tideturn.errors import ConfigError, TideturnError
 from tideturn.formats.files import RowFile

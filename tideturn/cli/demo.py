@@ -16,13 +16,13 @@ import msgspec
 from aiokafka import TopicPartition
 
 from tideturn.agents.kafka.clients import describe_topics, offset_range, open_admin, open_reader, read_range
-from tideturn.cli.broker import HOST, free_port, local_broker
-from tideturn.cli.children import last_lines, tethered
-from tideturn.cli.console import err, out, percent, run_with_kafka
+from tideturn.cli.display.console import err, out, percent, run_with_kafka
+from tideturn.cli.display.live import LiveView
+from tideturn.cli.display.summary import describe_change
 from tideturn.cli.feed import ensure_input_topic, feed
-from tideturn.cli.live import LiveView
-from tideturn.cli.summary import describe_change
 from tideturn.cli.watch import follow
+from tideturn.devkafka.broker import HOST, free_port, local_broker
+from tideturn.devkafka.children import last_lines, tethered
 from tideturn.errors import TideturnError
 from tideturn.generators import Columns, Stream
 from tideturn.security import Broker

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tideturn.cli.history import History
+from tideturn.backtesting.history import History
 from tideturn.cli.results import Results
 from tideturn.errors import ConfigError, unknown_name
 from tideturn.formats.files import RowFile

@@ -6,9 +6,9 @@ from typing import Any
 from rich.padding import Padding
 from rich.tree import Tree
 
-from tideturn.cli.console import out, printable, run_with_kafka
+from tideturn.cli.display.console import out, printable, run_with_kafka
+from tideturn.cli.display.summary import clusters_table, print_report, table
 from tideturn.cli.evaluate import horizon_query
-from tideturn.cli.summary import clusters_table, print_report, table
 from tideturn.config import load_pipeline_config
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.state import read_model_file

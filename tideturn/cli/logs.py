@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from tideturn.cli.console import printable
+from tideturn.cli.display.console import printable
 
 _PLACE = ("pipeline", "stage", "partition")
 

@@ -52,8 +52,8 @@ def broker(
     folder: Annotated[Path, Option("--dir", help="Where topics are kept")] = Path("tideturn-data/kafka"),
 ) -> None:
     """Run a single-node Apache Kafka on loopback until interrupted."""
-    from tideturn.cli.broker import HOST, KAFKA_VERSION, local_broker
-    from tideturn.cli.children import last_lines
+    from tideturn.devkafka.broker import HOST, KAFKA_VERSION, local_broker
+    from tideturn.devkafka.children import last_lines
 
     try:
         with local_broker(port, folder) as kafka:
@@ -78,7 +78,7 @@ def worker(
     """Run the config's pipelines. Start more workers to scale."""
     import logging
 
-    from tideturn.cli.console import announce_compiling, run_with_kafka
+    from tideturn.cli.display.console import announce_compiling, run_with_kafka
     from tideturn.cli.logs import start_logging
     from tideturn.config import load_config
 
@@ -137,7 +137,7 @@ def feed(
     decimal: Decimal = None,
 ) -> None:
     """Send a file's rows to a topic, one JSON message each."""
-    from tideturn.cli.console import run_with_kafka
+    from tideturn.cli.display.console import run_with_kafka
     from tideturn.cli.feed import feed
     from tideturn.cli.reading import open_rows
     from tideturn.config import load_broker
@@ -267,7 +267,7 @@ def reset(
 ) -> None:
     """Discard a pipeline's models and start again from the earliest input."""
     from tideturn.agents.admin.commands import reset_pipeline
-    from tideturn.cli.console import run_with_kafka
+    from tideturn.cli.display.console import run_with_kafka
     from tideturn.config import load_pipeline_config
 
     chosen = load_pipeline_config(config, pipeline)
@@ -284,7 +284,7 @@ def reset(
 @app.command(help="Stop a pipeline's learning. It goes on predicting and being scored.")
 def freeze(context: typer.Context, config: ConfigFile, pipeline: str) -> None:
     from tideturn.agents.admin.commands import set_frozen
-    from tideturn.cli.console import run_with_kafka
+    from tideturn.cli.display.console import run_with_kafka
     from tideturn.config import load_pipeline_config
 
     frozen = context.info_name == "freeze"
@@ -300,7 +300,7 @@ def rollback(
 ) -> None:
     """Take a pipeline's learners back to an earlier checkpoint. The output is not rewound."""
     from tideturn.agents.admin.commands import roll_back
-    from tideturn.cli.console import run_with_kafka
+    from tideturn.cli.display.console import run_with_kafka
     from tideturn.config import load_pipeline_config
 
     for line in run_with_kafka(roll_back(load_pipeline_config(config, pipeline), before)):
@@ -310,7 +310,7 @@ def rollback(
 @app.command()
 def learners() -> None:
     """List the learners and their settings."""
-    from tideturn.cli.summary import print_learners
+    from tideturn.cli.display.summary import print_learners
 
     print_learners()
 

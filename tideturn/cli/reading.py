@@ -8,7 +8,7 @@ from typing import IO, Any
 import pyarrow as pa
 import rich.progress
 
-from tideturn.cli.console import err, printable
+from tideturn.cli.display.console import err, printable
 from tideturn.formats.files import RowFile
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from tideturn.cli.console import announce_compiling
+from tideturn.cli.display.console import announce_compiling
+from tideturn.cli.display.summary import print_comparison, print_report
 from tideturn.cli.evaluate import horizon_query, open_pipelines, replay
 from tideturn.cli.results import Outputs, Results
-from tideturn.cli.summary import print_comparison, print_report
 from tideturn.config import load_pipeline_config, typed_value
 from tideturn.errors import ConfigError
 from tideturn.formats.files import RowFile, as_sent
@@ -80,7 +80,7 @@ def replay_and_print(
         else:
             reports, histories = replay(pipelines, files[0], results, query)
     if outputs.report:
-        from tideturn.cli.report.page import write_report
+        from tideturn.cli.display.report.page import write_report
 
         write_report(outputs.report, files[0].name, reports, histories, results.changes)
     if as_json:

@@ -8,8 +8,8 @@ from typing import IO, Any
 
 import msgspec
 
-from tideturn.cli.console import err, printable
-from tideturn.cli.history import Thinned
+from tideturn.backtesting.history import Thinned
+from tideturn.cli.display.console import err, printable
 from tideturn.errors import BadRecordError, TideturnError
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.state import write_model_file

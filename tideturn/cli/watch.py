@@ -12,8 +12,8 @@ from rich.live import Live
 
 from tideturn.agents.kafka.clients import describe_topics, open_admin, open_reader
 from tideturn.agents.kafka.transactions import decode_commit, read_commit
-from tideturn.cli.console import out, run_with_kafka
-from tideturn.cli.live import LiveView
+from tideturn.cli.display.console import out, run_with_kafka
+from tideturn.cli.display.live import LiveView
 from tideturn.config import PipelineConfig
 from tideturn.errors import TideturnError
 from tideturn.security import Broker

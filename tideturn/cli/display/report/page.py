@@ -7,10 +7,10 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from tideturn.cli.console import percent, printable
-from tideturn.cli.history import History, Thinned
-from tideturn.cli.report import charts
-from tideturn.cli.summary import BASELINE, cluster_rows, explain_change, figure, named_scores
+from tideturn.backtesting.history import History, Thinned
+from tideturn.cli.display.console import percent, printable
+from tideturn.cli.display.report import charts
+from tideturn.cli.display.summary import BASELINE, cluster_rows, explain_change, figure, named_scores
 from tideturn.pipeline.tasks.classification import Classification
 from tideturn.pipeline.tasks.clustering.task import Clustering
 

@@ -6,7 +6,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from tideturn.cli.console import out, percent, printable
+from tideturn.cli.display.console import out, percent, printable
 
 _ROWS_SHOWN, _FIELDS_SHOWN = 20, 8
 _FLEET_COUNTS = ("groups", "served_by_own", "served_accuracy", "served_mae")

@@ -16,8 +16,8 @@ from typing import Any
 import platformdirs
 from rich.progress import Progress
 
-from tideturn.cli.children import last_lines, tethered
-from tideturn.cli.console import err
+from tideturn.cli.display.console import err
+from tideturn.devkafka.children import last_lines, tethered
 from tideturn.errors import TideturnError
 
 KAFKA_VERSION = "4.3.1"

@@ -11,9 +11,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from tideturn.cli.console import printable
-from tideturn.cli.history import History, Point
-from tideturn.cli.summary import PREDICTOR_NAMES
+from tideturn.backtesting.history import History, Point
+from tideturn.cli.display.console import printable
+from tideturn.cli.display.summary import PREDICTOR_NAMES
 from tideturn.learners.clustering.base import NOISE
 from tideturn.pipeline.tasks.clustering.task import Clustering
 

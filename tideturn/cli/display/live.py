@@ -11,8 +11,8 @@ from rich.console import Group, RenderableType
 from rich.panel import Panel
 from rich.text import Text
 
-from tideturn.cli.console import percent, printable
-from tideturn.cli.summary import PREDICTOR_NAMES, clusters_table, describe_change, figure, table
+from tideturn.cli.display.console import percent, printable
+from tideturn.cli.display.summary import PREDICTOR_NAMES, clusters_table, describe_change, figure, table
 from tideturn.topics import Progress
 
 _BARS = " ▁▂▃▄▅▆▇█"

@@ -1,0 +1,1 @@
+"""Running a pipeline's stages over files or tables, with no broker."""
