@@ -65,18 +65,18 @@ def fuzz_records(n_trials, rng):
 
 
 def fuzz_models(n_trials, rng):
-    """Damage with checksums that agree, so that it reaches the readers of the manifest, the facts and the arrays."""
+    """Damage with checksums that agree, so that it reaches the readers of the manifest, the metadata and the arrays."""
     model = tideturn.Classifier("vfdt").partial_fit([[1.0, "a"], [2.0, "b"]] * 20, [0, 1] * 20)
     manifest, segments = pack(model.__getstate__())
-    (facts,) = json.loads(manifest)["facts"]
+    (metadata,) = json.loads(manifest)["facts"]
     cap_memory()
     n_refused = 0
     with tempfile.TemporaryDirectory() as folder:
         for trial in range(n_trials):
             entries = segments | {"manifest.json": mutated(manifest, rng)}
             if trial % 3:
-                name = facts if trial % 3 == 1 else rng.choice(sorted(segments))
-                damaged = mutated(segments[name], rng, None if name == facts else 100)
+                name = metadata if trial % 3 == 1 else rng.choice(sorted(segments))
+                damaged = mutated(segments[name], rng, None if name == metadata else 100)
                 listing = manifest.replace(name.encode(), checksum(damaged).encode())
                 entries |= {checksum(damaged): damaged, "manifest.json": listing}
             with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:

@@ -59,7 +59,7 @@ class Driver:
     def model_fingerprint(self):
         """The same, without the counts of rows and rejections."""
         state = self.pipeline.state()
-        return pack(state._replace(facts=state.facts["schema"]))[0]
+        return pack(state._replace(metadata=state.metadata["schema"]))[0]
 
 
 def messy_stream(seed, n_rows, task=None):

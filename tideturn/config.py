@@ -37,7 +37,7 @@ class _File(msgspec.Struct):
     pipelines: dict[str, dict[str, Any]] = {}
 
 
-class Running(msgspec.Struct, frozen=True):
+class WorkerSettings(msgspec.Struct, frozen=True):
     """The pipeline keys that concern neither the model nor routing."""
 
     input: str
@@ -48,7 +48,7 @@ class Running(msgspec.Struct, frozen=True):
     history_interval: Annotated[float, Meta(gt=0)] = 1800.0
 
     def __repr__(self) -> str:
-        return f"Running({self.input!r})"  # The registry's address may hold a password.
+        return f"WorkerSettings({self.input!r})"  # The registry's address may hold a password.
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class PipelineConfig:
     name: str
     broker: Broker
     session_timeout: float
-    running: Running
+    running: WorkerSettings
     routing: Routing
     options: dict[str, Any]  # The `Spec` keys that were given. The rest come from stored state or defaults.
     spec: Spec  # As a new model would have it.
@@ -153,13 +153,13 @@ def _pipeline(name: str, keys: dict[str, Any], file: _File, broker: Broker) -> P
     with _naming(f"[pipelines.{name}]"):
         if not re.fullmatch(_PIPELINE_NAME, name):
             raise ConfigError("the name goes into topic names, so use only letters, digits, '.', '_' and '-'")
-        fields = [kind.__struct_fields__ for kind in (Running, Routing, Spec)]
+        fields = [kind.__struct_fields__ for kind in (WorkerSettings, Routing, Spec)]
         known = [key for names in fields for key in names if key != "late_labels"]
         for key in keys:
             if key not in known:
                 raise unknown_name("key", key, known)
         running_keys, routing_keys, options = ({k: v for k, v in keys.items() if k in names} for names in fields)
-        running, routing = validated(running_keys, Running, "key"), validated(routing_keys, Routing, "key")
+        running, routing = validated(running_keys, WorkerSettings, "key"), validated(routing_keys, Routing, "key")
         options |= {"late_labels": routing.joins, "group_by": options.get("group_by")}
         # Settings belong to a learner. If the config names none, stored state may, so they wait for that.
         spec = resolve(options if "learner" in options else options | {"settings": {}})

@@ -180,8 +180,8 @@ def test_an_alternate_that_falls_behind_is_dropped():
     rows[1500:2200, 1] = rows[1500:2200, 0]  # For a while both splits are right.
     learner = shaped_learner("cvfdt", [2, 2], 2, window=500, grace_period=1000, tau=0)
     run_learner(learner, rows, labels)
-    facts = described(learner)
-    assert [facts[f"alternates_{fate}"] for fate in ("started", "promoted", "dropped")] == [1, 0, 1]
+    metadata = described(learner)
+    assert [metadata[f"alternates_{fate}"] for fate in ("started", "promoted", "dropped")] == [1, 0, 1]
 
 
 def test_without_forgetting_or_checks_it_splits_as_vfdt_does():

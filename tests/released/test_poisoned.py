@@ -31,7 +31,7 @@ def test_wild_coefficients_and_scales_are_outlived(name, prefix):
     state, records = stored(f"regression-{name}"), messy_stream(2, 3000, "regression")
     learner = state.arrays["learner"]
     learner[f"{prefix}fits"][1, COEFFICIENTS, 1:] = 1e16
-    learner[f"{prefix}scales"][[MEAN, INVERSE, VARIANCE], state.facts["schema"]["features"].index("x")] = (
+    learner[f"{prefix}scales"][[MEAN, INVERSE, VARIANCE], state.metadata["schema"]["features"].index("x")] = (
         1e27,
         1e-28,
         1e56,

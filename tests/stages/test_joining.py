@@ -29,7 +29,7 @@ class Feed:
 
     def restart(self):
         self.store.flush()
-        self.joiner = Joiner(self.store, json.loads(msgspec.json.encode(self.joiner.facts())))
+        self.joiner = Joiner(self.store, json.loads(msgspec.json.encode(self.joiner.metadata())))
 
 
 @pytest.fixture

@@ -179,7 +179,7 @@ class JoinerProcessor(Processor):
         return sends
 
     def state(self) -> State:
-        return State(self._joiner.facts(), {})
+        return State(self._joiner.metadata(), {})
 
     def reading(self) -> Reading:
         return read_joiner(self._joiner)
@@ -201,7 +201,7 @@ async def open_processor(
                 config, partition, _open_server(config, partition, state, store), commit.freeze, earlier
             )
         elif store:
-            processor = JoinerProcessor(config, Joiner(store, state.facts if state else None))
+            processor = JoinerProcessor(config, Joiner(store, state.metadata if state else None))
         else:
             sizes = {name: len(partitions) for name, partitions in (await describe_topics(admin)).items()}
             processor = RouterProcessor(config, partition, sizes)

@@ -133,17 +133,17 @@ class Model(Compatible):
 
     def __getstate__(self) -> State:
         with self._lock:
-            facts, arrays = copy.deepcopy(self._pipeline.state())  # Another thread may learn while it is written.
-            return State(facts if self._columns is None else facts | {"columns": self._columns}, arrays)
+            metadata, arrays = copy.deepcopy(self._pipeline.state())  # Another thread may learn while it is written.
+            return State(metadata if self._columns is None else metadata | {"columns": self._columns}, arrays)
 
     def __setstate__(self, state: State) -> None:
         # A pickle runs what code it likes anyway, so its learner counts as named.
-        learner = msgspec.convert(state.facts["spec"], Spec).learner
+        learner = msgspec.convert(state.metadata["spec"], Spec).learner
         self._adopt_stored(Pipeline.restore(state, {"learner": learner}), state)
 
     def _adopt_stored(self, pipeline: Pipeline, state: State) -> None:
         self._lock = threading.RLock()
-        self._adopt(pipeline, state.facts.get("columns"))
+        self._adopt(pipeline, state.metadata.get("columns"))
         spec, learner = pipeline.spec, pipeline.task.learner
         given, usual = (
             msgspec.to_builtins(msgspec.structs.replace(each, settings={}), order="deterministic")

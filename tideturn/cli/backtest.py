@@ -13,6 +13,7 @@ import msgspec
 from tideturn.backtesting.history import History
 from tideturn.cli.results import Results
 from tideturn.errors import ConfigError, TideturnError
+from tideturn.formats.decoder import Record
 from tideturn.formats.files import RowFile
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.state import state_bytes
@@ -21,7 +22,7 @@ from tideturn.stages.fleet import shared_spec
 from tideturn.stages.joiner import Joiner
 from tideturn.stages.messages import Arrival, Entry, Parcel, Routing
 from tideturn.stages.model import Server, fleet_report
-from tideturn.stages.router import Router, Source
+from tideturn.stages.router import Router
 
 _ENTRIES_PER_STEP = 50  # How finely rows and labels interleave.
 
@@ -63,7 +64,7 @@ class Backtest:
     def _routed(self, file: RowFile, from_labels: bool) -> Iterator[Any]:
         router, done = Router(self._spec, self._routing, from_labels, 0, 1, 1), 0
         for messages in file.messages(self._spec if not from_labels else None):
-            records = [Source(offset, 0, None, message) for offset, message in enumerate(messages, done)]
+            records = [Record(offset, 0, None, message) for offset, message in enumerate(messages, done)]
             done += len(records)
             routed, rejected = router.route(records, behind=True)
             self._results.add_rejections("Label" if from_labels else "Row", [(r.offset, f) for r, f in rejected])

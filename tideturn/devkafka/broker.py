@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+from rich.console import Console
 from rich.progress import Progress
 
-from tideturn.cli.display.console import err
 from tideturn.devkafka.children import last_lines, tethered
 from tideturn.errors import TideturnError
 
@@ -122,7 +122,10 @@ def _java_command() -> list[str]:
 def _fetch_jars(destination: Path) -> None:
     """The folder appears only when it is complete, so an interrupted download is never used."""
     destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=destination.parent) as scratch, Progress(console=err) as progress:
+    with (
+        tempfile.TemporaryDirectory(dir=destination.parent) as scratch,
+        Progress(console=Console(stderr=True)) as progress,
+    ):
         staged = Path(scratch, "jars")
         staged.mkdir()
         task = progress.add_task(f"Fetching Apache Kafka {KAFKA_VERSION}, once", total=None)

@@ -11,8 +11,8 @@ import fastavro
 from yarl import URL
 
 from tideturn.errors import BadRecordError
+from tideturn.formats.decoder import Record
 from tideturn.pipeline.input.decoding import MAX_RECORD_BYTES
-from tideturn.stages.router import Source
 
 _HEADER_BYTES = 5  # A zero, and the schema's id.
 _NO_SUCH_SCHEMA = 40403  # The registry's own error code. Any other 404 is a wrong address.
@@ -30,7 +30,7 @@ class AvroDecoder:
         self._address = URL(address)
         self._schemas: dict[int, Any] = {}
 
-    async def to_json(self, records: Sequence[Any]) -> tuple[list[Source], list[tuple[Any, BadRecordError]]]:
+    async def to_json(self, records: Sequence[Any]) -> tuple[list[Record], list[tuple[Any, BadRecordError]]]:
         """A record that is JSON already, as labels often are, passes as it is."""
         if len(self._schemas) > _MAX_SCHEMAS:
             self._schemas.clear()
@@ -53,7 +53,7 @@ class AvroDecoder:
                         (record, BadRecordError("invalid_avro", f"not Avro of schema {schema_id}: {cause}"))
                     )
                     continue
-            converted.append(Source(record.offset, record.timestamp, record.key, value))
+            converted.append(Record(record.offset, record.timestamp, record.key, value))
         return converted, rejected
 
     async def _fetch(self, schema_id: int) -> None:

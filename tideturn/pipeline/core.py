@@ -94,16 +94,16 @@ class Pipeline:
         assert isinstance(self.task, Supervised)
         outcome, row = Outcome([], [], [], []), 0
         while row < len(held):
-            truths, verdicts = self.schema.encode(labels, row, len(held), learning=True)
+            truths, flags = self.schema.encode(labels, row, len(held), learning=True)
             if n_rows := len(truths.labels):
                 events = self.task.teach(truths, held[row : row + n_rows], self.frozen)
                 outcome.changes += [(row + position, fields) for position, fields in events]
                 row += n_rows
-            if verdicts and (fault := self.schema.refuse_label(labels, row, verdicts)):
+            if flags and (fault := self.schema.refuse_label(labels, row, flags)):
                 outcome.rejected.append((row, fault))
                 row += 1
-            elif verdicts:
-                self._admit(labels, row, verdicts)
+            elif flags:
+                self._admit(labels, row, flags)
         self._count(outcome, 0, strict=False)
         for _, fields in outcome.changes:
             fields["row"] = self.rows - 1
@@ -167,15 +167,15 @@ class Pipeline:
             raise StateError(f"its parts do not fit together ({error!r})") from error
 
     @classmethod
-    def _restore(cls, facts: Any, arrays: Any, options: dict[str, Any], exempt: Sequence[str]) -> Self:
-        pipeline = cls(resolve(options, msgspec.convert(facts["spec"], Spec), exempt))
+    def _restore(cls, metadata: Any, arrays: Any, options: dict[str, Any], exempt: Sequence[str]) -> Self:
+        pipeline = cls(resolve(options, msgspec.convert(metadata["spec"], Spec), exempt))
         pipeline.rows, pipeline.changes, pipeline.rejections = (
-            facts["rows"],
-            facts["changes"],
-            facts["rejections"],
+            metadata["rows"],
+            metadata["changes"],
+            metadata["rejections"],
         )
-        pipeline.frozen = facts["frozen"]
-        pipeline.schema.restore(facts["schema"], arrays["schema"])
+        pipeline.frozen = metadata["frozen"]
+        pipeline.schema.restore(metadata["schema"], arrays["schema"])
         pipeline._transforms.restore(arrays["transforms"])
         pipeline.task.reshape(pipeline.schema.shape)
         pipeline.task.restore(arrays["task"])
@@ -186,39 +186,39 @@ class Pipeline:
     def _learn(self) -> Callable[..., tuple[Answers, list[Event]]]:
         return self.task.judge if self.frozen else self.task.learn
 
-    def _admit(self, batch: Batch, row: int, verdicts: int) -> None:
-        if (replaced := self.schema.admit(batch, row, verdicts)) is not None:
+    def _admit(self, batch: Batch, row: int, flags: int) -> None:
+        if (replaced := self.schema.admit(batch, row, flags)) is not None:
             self.task.replace_class(replaced)
         if (shape := self.schema.shape) != self.task.shape:
             self.task.reshape(shape)
 
     def _encode(self, batch: Batch, first: int, stop: int, learning: bool) -> tuple[Rows, int]:
-        rows, verdicts = self.schema.encode(batch, first, stop, learning)
+        rows, flags = self.schema.encode(batch, first, stop, learning)
         if self._transforms.active:
             self._transforms.apply(rows, learning)
         if self.task.learner.reads_text:
             rows = rows._replace(texts=[self.schema.texts_of(batch, first + i) for i in range(len(rows.labels))])
-        return rows, verdicts
+        return rows, flags
 
     def _advance(self, batch: Batch, row: int, stop: int, learning: bool, strict: bool, outcome: Outcome) -> int:
         """Take a run of plain rows, and the row that ended it. Returns the next row."""
-        rows, verdicts = self._encode(batch, row, stop, learning)
+        rows, flags = self._encode(batch, row, stop, learning)
         if len(rows.labels):
             answers, events = self._learn(rows) if learning else (self.task.predict(rows), ())
             outcome.answers.append((row, answers))
             for position, fields in events:
                 outcome.changes.append((row + position, fields))
             row += len(rows.labels)
-        if not verdicts:
+        if not flags:
             return row
-        if fault := self.schema.fault(batch, row, verdicts):
+        if fault := self.schema.fault(batch, row, flags):
             outcome.rejected.append((row, fault))
-        elif fault := self.schema.refuse_label(batch, row, verdicts):
+        elif fault := self.schema.refuse_label(batch, row, flags):
             outcome.rejected.append((row, fault))
             if not strict:
                 self._answer_without_label(batch, row, outcome)
         else:
-            self._learn_novel_row(batch, row, verdicts, outcome)
+            self._learn_novel_row(batch, row, flags, outcome)
         return row + 1
 
     def _answer_without_label(self, batch: Batch, row: int, outcome: Outcome) -> None:
@@ -228,11 +228,11 @@ class Pipeline:
         outcome.answers += [(row, answers) for _, answers in result.answers]
         outcome.changes += [(row, fields) for _, fields in result.changes]
 
-    def _learn_novel_row(self, batch: Batch, row: int, verdicts: int, outcome: Outcome) -> None:
+    def _learn_novel_row(self, batch: Batch, row: int, flags: int, outcome: Outcome) -> None:
         # It is answered before its news is admitted, or a new class would show in its own prediction.
         rows, _ = self._encode(batch, row, row + 1, learning=False)
         answers = self.task.predict(rows)
-        self._admit(batch, row, verdicts)
+        self._admit(batch, row, flags)
         rows, _ = self._encode(batch, row, row + 1, learning=True)
         answers, events = self._learn(rows, answered=answers)
         outcome.answers.append((row, answers))

@@ -29,7 +29,7 @@ _MAX_SEGMENTS = 32_768  # 8 GiB, twice the largest cap on a learner.
 
 
 class State(NamedTuple):
-    facts: dict[str, Any]  # Anything that JSON can hold.
+    metadata: dict[str, Any]  # Anything that JSON can hold.
     arrays: dict[str, Arrays]  # By owner and name.
 
 
@@ -38,9 +38,9 @@ class _Version(msgspec.Struct):
 
 
 class Manifest(_Version):
-    """The segments, by checksum, of the facts' JSON and of each array in NumPy's .npy format."""
+    """The segments, by checksum, of the metadata' JSON and of each array in NumPy's .npy format."""
 
-    facts: list[str]
+    metadata: list[str] = msgspec.field(name="facts")
     arrays: dict[str, dict[str, list[str]]]
 
 
@@ -69,8 +69,8 @@ def pack(state: State) -> tuple[bytes, dict[str, bytes]]:
         return cut(buffer.getvalue(), buffer.tell() - array.nbytes)
 
     arrays = {owner: {name: cut_array(a) for name, a in owned.items()} for owner, owned in state.arrays.items()}
-    facts = cut(msgspec.json.encode(state.facts, order="deterministic"))
-    return msgspec.json.encode(Manifest(FORMAT_VERSION, facts, arrays)), segments
+    metadata = cut(msgspec.json.encode(state.metadata, order="deterministic"))
+    return msgspec.json.encode(Manifest(FORMAT_VERSION, metadata, arrays)), segments
 
 
 def unpack(manifest_json: bytes, read_segment: Callable[[str], bytes]) -> State:
@@ -85,14 +85,14 @@ def unpack(manifest_json: bytes, read_segment: Callable[[str], bytes]) -> State:
         if not 1 <= version <= FORMAT_VERSION:
             raise StateError(f"it has format version {version}, which needs a newer tideturn")
         manifest = msgspec.json.decode(manifest_json, type=Manifest)
-        n_segments = len(manifest.facts) + sum(len(s) for owned in manifest.arrays.values() for s in owned.values())
+        n_segments = len(manifest.metadata) + sum(len(s) for owned in manifest.arrays.values() for s in owned.values())
         if n_segments > _MAX_SEGMENTS:  # One segment can be named any number of times.
             raise StateError(f"it has {n_segments:,} segments, and the limit is {_MAX_SEGMENTS:,}")
         arrays = {
             owner: {name: np.load(io.BytesIO(join(names)), allow_pickle=False) for name, names in owned.items()}
             for owner, owned in manifest.arrays.items()
         }
-        return State(msgspec.json.decode(join(manifest.facts)), arrays)
+        return State(msgspec.json.decode(join(manifest.metadata)), arrays)
     except MemoryError:
         raise StateError("it asks for more memory than there is") from None
     # NumPy reads an array's header as Python source.
@@ -102,7 +102,7 @@ def unpack(manifest_json: bytes, read_segment: Callable[[str], bytes]) -> State:
 
 def state_bytes(state: State) -> int:
     arrays = sum(array.nbytes for owned in state.arrays.values() for array in owned.values())
-    return arrays + len(msgspec.json.encode(state.facts))
+    return arrays + len(msgspec.json.encode(state.metadata))
 
 
 def to_bytes(state: State) -> bytes:

@@ -66,8 +66,8 @@ def load_member(read: Any, group: str) -> Member | None:
     state = from_bytes(b"".join(pieces))
     return Member(
         Pipeline.restore(state, {}),
-        state.facts["lead"],
-        state.facts["n_compared"],
+        state.metadata["lead"],
+        state.metadata["n_compared"],
         _PIPELINE_BYTES + state_bytes(state),
         len(pieces),
     )
@@ -158,8 +158,8 @@ class Fleet:
     def _put_away(self, group: str, member: Member) -> None:
         if not member.changed:
             return
-        facts, arrays = member.pipeline.state()
-        state = State(facts | {"lead": member.lead, "n_compared": member.n_compared}, arrays)
+        metadata, arrays = member.pipeline.state()
+        state = State(metadata | {"lead": member.lead, "n_compared": member.n_compared}, arrays)
         pieces = list(iter(functools.partial(io.BytesIO(to_bytes(state)).read, _PIECE_BYTES), b""))
         for position, piece in enumerate(pieces):
             self._store.put(piece_key(group, position), piece)

@@ -37,12 +37,12 @@ _decode_page = msgspec.msgpack.Decoder(list[_Place]).decode
 class _Queue:
     """Ids in order of arrival. Only the first and last pages are in memory."""
 
-    def __init__(self, store: Store, name: bytes, facts: dict[str, Any]) -> None:
+    def __init__(self, store: Store, name: bytes, metadata: dict[str, Any]) -> None:
         self._store, self._name = store, name
-        pages: tuple[int, int] = facts.get("pages", (0, 0))
+        pages: tuple[int, int] = metadata.get("pages", (0, 0))
         self._first, self._end = pages
-        self._head: list[_Place] = facts.get("head", [])  # Reversed.
-        self._tail: list[_Place] = facts.get("tail", [])
+        self._head: list[_Place] = metadata.get("head", [])  # Reversed.
+        self._tail: list[_Place] = metadata.get("tail", [])
 
     def __len__(self) -> int:
         return len(self._head) + (self._end - self._first) * _PAGE + len(self._tail)
@@ -76,7 +76,7 @@ class _Queue:
     def pop(self) -> str:
         return self._head.pop()[0]
 
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         return {"pages": (self._first, self._end), "head": self._head, "tail": self._tail}
 
 
@@ -97,16 +97,16 @@ class _Tallies(msgspec.Struct):
 class Joiner:
     """A pure function of its arrivals. A row stays known, even once labelled, until its wait is over."""
 
-    def __init__(self, store: Store, facts: dict[str, Any] | None = None) -> None:
-        facts = facts or {}
+    def __init__(self, store: Store, metadata: dict[str, Any] | None = None) -> None:
+        metadata = metadata or {}
         self._store = store
-        self._rows, self._early = (_Queue(store, name.encode(), facts.get(name, {})) for name in ("rows", "early"))
+        self._rows, self._early = (_Queue(store, name.encode(), metadata.get(name, {})) for name in ("rows", "early"))
         self._clocks = msgspec.convert(
-            facts.get("clocks", [[], []]), list[list[_Clock]]
+            metadata.get("clocks", [[], []]), list[list[_Clock]]
         )  # Of the input, and of labels.
-        self._next_ticket: int = facts.get("next_ticket", 0)
-        self.counts: dict[str, int] = facts.get("counts", dict.fromkeys(("waiting", *COUNTS), 0))
-        self._tallies = msgspec.convert(facts.get("tallies", {}), _Tallies)
+        self._next_ticket: int = metadata.get("next_ticket", 0)
+        self.counts: dict[str, int] = metadata.get("counts", dict.fromkeys(("waiting", *COUNTS), 0))
+        self._tallies = msgspec.convert(metadata.get("tallies", {}), _Tallies)
         self._since: int | None = None
 
     @property
@@ -119,8 +119,8 @@ class Joiner:
         """The waiting rows' ages, summed, by the latest source's time."""
         return max(0.0, self._latest_time() * self._tallies.n_timed - self._tallies.since)
 
-    def facts(self) -> dict[str, Any]:
-        queues = {"rows": self._rows.facts(), "early": self._early.facts()}
+    def metadata(self) -> dict[str, Any]:
+        queues = {"rows": self._rows.metadata(), "early": self._early.metadata()}
         counts = {"next_ticket": self._next_ticket, "counts": self.counts, "tallies": self._tallies}
         return queues | counts | {"clocks": self._clocks}
 

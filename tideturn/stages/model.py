@@ -57,7 +57,7 @@ class Server:
 
     @classmethod
     def restore(cls, state: State, options: dict[str, Any], store: Store | None) -> Self:
-        if fleet := state.facts.get("fleet"):
+        if fleet := state.metadata.get("fleet"):
             spec = resolve(options, msgspec.convert(fleet["spec"], Spec))
             return cls(spec, Pipeline.restore(state, {}), store, fleet["counts"])
         pipeline = Pipeline.restore(state, options)
@@ -68,7 +68,7 @@ class Server:
         state = self.pipeline.state()
         if self.fleet:
             self.fleet.save()
-            state.facts["fleet"] = {"spec": self.spec, "counts": self.fleet.counts}
+            state.metadata["fleet"] = {"spec": self.spec, "counts": self.fleet.counts}
         return state
 
     def totals(self) -> Totals:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tideturn.errors import BadRecordError, quoted
 from tideturn.formats.bundles import as_messages, read_bundle
+from tideturn.formats.decoder import Record
 from tideturn.pipeline.input.cells import is_missing
 from tideturn.pipeline.input.decoding import decode_all
 from tideturn.pipeline.input.records import field_of
@@ -21,13 +22,6 @@ _BYTES_PER_PARCEL = 500_000
 _MAX_NAME_LENGTH = 1000
 _key, _value = attrgetter("key"), attrgetter("value")
 Rejected = list[tuple[Any, BadRecordError]]
-
-
-class Source(NamedTuple):
-    offset: int
-    timestamp: int  # Milliseconds.
-    key: bytes | None
-    value: bytes | None
 
 
 class Router:
@@ -150,7 +144,7 @@ def _objects(records: Sequence[Any], spec: Spec) -> tuple[Sequence[Any], list[An
     for record, row in zip(records, rows, strict=True):
         if type(row) is not dict and (bundle := read_bundle(record.value, spec.named_fields)) is not None:
             values = as_messages(bundle)
-            sources = [Source(record.offset, record.timestamp, record.key, value) for value in values]
+            sources = [Record(record.offset, record.timestamp, record.key, value) for value in values]
             pairs += zip(sources, decode_all(values), strict=True)
         else:
             pairs.append((record, row))

@@ -38,12 +38,12 @@ async def peek(
                 pipelines[partition] = await _member(reader, config, partition, commit, group)
             elif state:
                 pipelines[partition] = await _caught_up(reader, config, partition, commit, state)
-                if fleet := state.facts.get("fleet"):
+                if fleet := state.metadata.get("fleet"):
                     counts.setdefault("fleets", []).append(
                         {"partition": partition} | fleet_report(config.spec, fleet["counts"])
                     )
         if pipelines and config.routing.joins and (state := (await _checkpoint(reader, config.stages()[-2], 0))[1]):
-            counts["labels"] = state.facts["counts"]
+            counts["labels"] = state.metadata["counts"]
     if not pipelines:
         where = "" if only is None else f" on partition {only}"
         raise TideturnError(f"{config.name} has no model{where} yet: has a worker run it?")

@@ -23,8 +23,8 @@ _NAN_BITS = int(np.float64(np.nan).view(np.int64))
 # Rows of the field table, which is sorted by name key. A numeric field's dictionary is ABSENT.
 NAME_KEY, FEATURE, DICTIONARY = range(3)
 # Rows of the notes, which have a column for each cell of the latest row.
-SEEN_KEY, FIELD, NUMERIC_FEATURE, POSITION, VERDICT = range(5)
-# Verdicts on a cell, as bits.
+SEEN_KEY, FIELD, NUMERIC_FEATURE, POSITION, FLAGS = range(5)
+# Flags on a cell, as bits.
 NEW_NUMERIC, NEW_CATEGORICAL, NEW_CATEGORY, NOT_A_NUMBER, OUT_OF_RANGE, NEW_CLASS = 1, 2, 4, 8, 16, 32
 BAD_TARGET = 64
 NOVELTIES = NEW_NUMERIC | NEW_CATEGORICAL | NEW_CATEGORY | NEW_CLASS
@@ -59,16 +59,16 @@ def _is_missing(cell: float, missing_numbers: Floats) -> bool:
 
 
 @inline_kernel
-def _verdict_on_number(cell: float) -> int:
+def _flag_for_number(cell: float) -> int:
     if cell == cell:
         return 0 if abs(cell) <= MAX_MAGNITUDE else OUT_OF_RANGE
     return NOT_A_NUMBER if _bits(cell) >> TAG_SHIFT == TEXT_TAG else 0
 
 
 @inline_kernel
-def _verdict_on_new_field(cell: float) -> int:
+def _flag_for_new_field(cell: float) -> int:
     if cell == cell:
-        return _verdict_on_number(cell) or NEW_NUMERIC
+        return _flag_for_number(cell) or NEW_NUMERIC
     return NEW_CATEGORICAL if _bits(cell) >> TAG_SHIFT == TEXT_TAG else 0
 
 
@@ -94,7 +94,7 @@ def encode_rows(
     """Encode a batch's rows from `first`, and return how many were done and why it stopped early.
 
     It stops at a faulty row and, when learning, at one that brings a new field, category or class.
-    That row has then changed nothing, and its cells' verdicts are in `notes`. When not learning,
+    That row has then changed nothing, and its cells' flags are in `notes`. When not learning,
     nothing changes at all: a new field is missing, and a new category is OTHER.
     """
     same_columns = len(starts) == 0
@@ -114,28 +114,28 @@ def encode_rows(
             n_noted = max(n_noted, width)
         for f in range(len(row)):
             row[f] = np.nan
-        verdicts = 0
+        flags = 0
         for j in range(width):
-            verdict, feature, cell = 0, notes[NUMERIC_FEATURE, j], row_cells[j]
+            flag, feature, cell = 0, notes[NUMERIC_FEATURE, j], row_cells[j]
             # One test for a number and for a gap alike, since no CPU can predict where the gaps are.
             if (feature >= 0) & ((abs(cell) <= MAX_MAGNITUDE) | (np.float64(cell).view(np.int64) == _NAN_BITS)):
                 row[np.uint64(feature)] = cell
             else:
-                verdict = _encode_cell(cell, j, fields, dictionaries, missing_numbers, notes, row)
-            notes[VERDICT, j] = verdict
-            verdicts |= verdict
+                flag = _encode_cell(cell, j, fields, dictionaries, missing_numbers, notes, row)
+            notes[FLAGS, j] = flag
+            flags |= flag
         labels[i], targets[i], target = UNLABELLED, np.nan, _unboolean(label_cells[first + i])
         if learning and not _is_missing(target, missing_numbers):
             if not numeric_target:
                 position = find(classes[KEYS], classes[COUNTERS, SIZE], _bits(target))
                 labels[i] = classes[CODES, position]
-                verdicts |= NEW_CLASS if position == ABSENT else 0
-            elif _verdict_on_number(target):
-                verdicts |= BAD_TARGET
+                flags |= NEW_CLASS if position == ABSENT else 0
+            elif _flag_for_number(target):
+                flags |= BAD_TARGET
             elif target == target:
                 labels[i], targets[i] = 0, target
-        if verdicts & (-1 if learning else ~NOVELTIES):
-            return i, verdicts
+        if flags & (-1 if learning else ~NOVELTIES):
+            return i, flags
         if labels[i] != UNLABELLED and not numeric_target:
             count_label(classes, labels[i])
         if learning and len(dictionaries):
@@ -153,12 +153,12 @@ def _encode_cell(
     if _is_missing(cell, missing_numbers):
         return 0
     if notes[FIELD, j] == ABSENT:
-        return _verdict_on_new_field(cell)
+        return _flag_for_new_field(cell)
     field, cell = np.uint64(notes[FIELD, j]), _unboolean(cell)
     feature = np.uint64(fields[FEATURE, field])
     if fields[DICTIONARY, field] == ABSENT:
         row[feature] = cell if cell == cell else np.nan
-        return _verdict_on_number(cell)
+        return _flag_for_number(cell)
     dictionary = dictionaries[fields[DICTIONARY, field]]
     position = notes[POSITION, j] = find(dictionary[KEYS], dictionary[COUNTERS, SIZE], _bits(cell))
     if position != ABSENT:

@@ -19,6 +19,7 @@ from tideturn.pipeline.features.dictionaries import (
 )
 from tideturn.pipeline.features.encoding import (
     BAD_TARGET,
+    FLAGS,
     MAX_MAGNITUDE,
     NAME_KEY,
     NEW_CATEGORICAL,
@@ -27,7 +28,6 @@ from tideturn.pipeline.features.encoding import (
     NEW_NUMERIC,
     NOT_A_NUMBER,
     OUT_OF_RANGE,
-    VERDICT,
     encode_rows,
     key_of,
 )
@@ -60,7 +60,7 @@ class Schema:
         self._class_dictionary = new_dictionaries(1, spec.max_classes)[0]
         numbers = map(spelled_number, sorted(spec.missing_values))
         self._missing_numbers = np.array([number for number in numbers if number is not None], np.float64)
-        self._notes, self._n_notes = np.zeros((VERDICT + 1, 0), np.int64), 0
+        self._notes, self._n_notes = np.zeros((FLAGS + 1, 0), np.int64), 0
         self._add_features(spec.declared_fields)
 
     @property
@@ -84,28 +84,28 @@ class Schema:
         return {name: _category_text(values[name]) for name in self.categories if name in values}
 
     def encode(self, batch: Batch, first: int, stop: int, learning: bool) -> tuple[Rows, int]:
-        """Rows from `first` on, valid until the next call, and the next row's verdicts."""
-        n_rows, verdicts = self._encode(batch, first, min(stop, first + len(self._rows)), learning)
+        """Rows from `first` on, valid until the next call, and the next row's flags."""
+        n_rows, flags = self._encode(batch, first, min(stop, first + len(self._rows)), learning)
         times = None if batch.times is None else batch.times[first : first + n_rows]
-        return Rows(self._rows[:n_rows], self._labels[:n_rows], self._targets[:n_rows], times), verdicts
+        return Rows(self._rows[:n_rows], self._labels[:n_rows], self._targets[:n_rows], times), flags
 
     def encode_one(self, batch: Batch, learning: bool) -> Rows | None:
-        """The first row, unless it has a verdict."""
+        """The first row, unless it has a flag."""
         return None if self._encode(batch, 0, 1, learning)[1] else self._one_row
 
     def features_of(self, batch: Batch) -> Floats:
         """Every row's features, as a query sees them. A bad cell is missing."""
         features, row = np.empty((len(batch), len(self.features))), 0
         while row < len(batch):
-            n_rows, verdicts = self._encode(batch, row, min(len(batch), row + len(self._rows)), learning=False)
-            n_rows += bool(verdicts)
+            n_rows, flags = self._encode(batch, row, min(len(batch), row + len(self._rows)), learning=False)
+            n_rows += bool(flags)
             features[row : row + n_rows] = self._rows[:n_rows]
             row += n_rows
         return features
 
     def _encode(self, batch: Batch, first: int, stop: int, learning: bool) -> tuple[int, int]:
         if self._n_notes < len(batch.columns):
-            self._notes, self._n_notes = np.zeros((VERDICT + 1, len(batch.columns)), np.int64), len(batch.columns)
+            self._notes, self._n_notes = np.zeros((FLAGS + 1, len(batch.columns)), np.int64), len(batch.columns)
         return encode_rows(
             batch.cells,
             batch.columns,
@@ -125,31 +125,31 @@ class Schema:
             self._targets,
         )
 
-    def fault(self, batch: Batch, row: int, verdicts: int) -> BadRecordError | None:
+    def fault(self, batch: Batch, row: int, flags: int) -> BadRecordError | None:
         """Why the features of the row at which `encode` has just stopped are refused, if they are."""
-        cells = self._judged_cells(batch, row, verdicts)
-        for name, value, verdict, _ in cells:
-            if verdict in (NOT_A_NUMBER, NEW_CATEGORICAL) and (doubt := _doubt_about(value)):
+        cells = self._flagged_cells(batch, row, flags)
+        for name, value, flag, _ in cells:
+            if flag in (NOT_A_NUMBER, NEW_CATEGORICAL) and (doubt := _doubt_about(value)):
                 return BadRecordError("not_a_number", f"{quoted(name)} holds {quoted(value)}{doubt}")
-            if verdict == NOT_A_NUMBER:
+            if flag == NOT_A_NUMBER:
                 return BadRecordError("not_a_number", f"{quoted(name)} is numeric, but holds {quoted(value)}")
-            if verdict == OUT_OF_RANGE:
+            if flag == OUT_OF_RANGE:
                 detail = f"{quoted(name)} is infinite, or larger than {MAX_MAGNITUDE:g}"
                 return BadRecordError("out_of_range", detail)
-        new = [name for name, _, verdict, _ in cells if verdict in (NEW_NUMERIC, NEW_CATEGORICAL)]
+        new = [name for name, _, flag, _ in cells if flag in (NEW_NUMERIC, NEW_CATEGORICAL)]
         if new and len(self.features) + len(new) > self._spec.max_features:
             detail = f"{quoted(new[-1])} would pass the limit of {self._spec.max_features} features (max_features)"
             return BadRecordError("too_many_features", detail)
         return None
 
-    def refuse_label(self, batch: Batch, row: int, verdicts: int) -> BadRecordError | None:
+    def refuse_label(self, batch: Batch, row: int, flags: int) -> BadRecordError | None:
         """Why that row's label cannot be learned, if it cannot."""
-        if not verdicts & (BAD_TARGET | NEW_CLASS):
+        if not flags & (BAD_TARGET | NEW_CLASS):
             return None
         label = batch.label_of(row)
         if isinstance(label, NESTED_TYPES):
             return BadRecordError("unsupported_value", "the target must be a single value, not an object or array")
-        if verdicts & BAD_TARGET:
+        if flags & BAD_TARGET:
             doubt = _doubt_about(label) or " is not a finite number"
             return BadRecordError("not_a_number", f"the target {quoted(label)}{doubt}")
         if math.isinf(batch.labels[row]):
@@ -169,21 +169,21 @@ class Schema:
         detail = f"the label {quoted(label)} would pass the limit of {len(self.classes)} classes (max_classes)"
         return BadRecordError("too_many_classes", f"{detail}; is the target continuous, or an id?")
 
-    def admit(self, batch: Batch, row: int, verdicts: int) -> int | None:
+    def admit(self, batch: Batch, row: int, flags: int) -> int | None:
         """Take in what is new in that row. If a stale class has given way to its label, returns that class's code."""
-        cells = self._judged_cells(batch, row, verdicts)
+        cells = self._flagged_cells(batch, row, flags)
         new = {
-            name: verdict == NEW_CATEGORICAL or name in batch.categorical
-            for name, _, verdict, _ in cells
-            if verdict in (NEW_NUMERIC, NEW_CATEGORICAL)
+            name: flag == NEW_CATEGORICAL or name in batch.categorical
+            for name, _, flag, _ in cells
+            if flag in (NEW_NUMERIC, NEW_CATEGORICAL)
         }
         if new:
             self._add_features(new)
-        for name, value, verdict, cell in cells:
-            if verdict == NEW_CATEGORY or new.get(name):
+        for name, value, flag, cell in cells:
+            if flag == NEW_CATEGORY or new.get(name):
                 code = enter(self._dictionaries[self._dictionary_of[name]], key_of(cell))
                 self.categories[name][code : code + 1] = [_category_name(value, cell)]
-        if not verdicts & NEW_CLASS:
+        if not flags & NEW_CLASS:
             return None
         label, key = _storable(batch.label_of(row)), key_of(batch.labels[row])
         rivals = self._rival_classes(label)
@@ -221,13 +221,13 @@ class Schema:
         self._dictionaries, self._class_dictionary = arrays["categories"], arrays["classes"]
         self._add_features({})
 
-    def _judged_cells(self, batch: Batch, row: int, verdicts: int) -> list[tuple[str, Any, int, float]]:
-        """(name, value, verdict, cell) of each cell with a verdict, by name: key order never matters."""
-        if not verdicts & ~(NEW_CLASS | BAD_TARGET):
+    def _flagged_cells(self, batch: Batch, row: int, flags: int) -> list[tuple[str, Any, int, float]]:
+        """(name, value, flag, cell) of each cell with a flag, by name: key order never matters."""
+        if not flags & ~(NEW_CLASS | BAD_TARGET):
             return []
         values = list(batch.features_of(row).items())
         start = batch.starts[row] if len(batch.starts) else row * len(values)
-        notes = self._notes[VERDICT, : len(values)]
+        notes = self._notes[FLAGS, : len(values)]
         judged = [(*values[j], int(notes[j]), batch.cells[start + j]) for j in np.flatnonzero(notes)]
         return sorted(judged, key=lambda cell: cell[0])
 

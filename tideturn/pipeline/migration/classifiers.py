@@ -22,7 +22,7 @@ _NEIGHBOURS = {
 
 def migrate(state: State) -> None:
     """Add or replace entries of the state's dicts."""
-    task, learner, arrays = state.facts["spec"]["task"], state.facts["spec"]["learner"], state.arrays["learner"]
+    task, learner, arrays = state.metadata["spec"]["task"], state.metadata["spec"]["learner"], state.arrays["learner"]
     for prefix in _NEIGHBOURS.get((task, learner), []):
         arrays |= {prefix + name: array for name, array in recency_state(new_recency()).items()}
     if task != "classification":

@@ -19,8 +19,8 @@ _SEEN_OFTEN = 1000
 
 def migrate(state: State) -> None:
     """Add or replace entries of the state's dicts."""
-    words, schema, task = state.facts["schema"], state.arrays["schema"], state.arrays["task"]
-    makers = msgspec.convert(state.facts["spec"], Spec).cell_makers()
+    words, schema, task = state.metadata["schema"], state.arrays["schema"], state.arrays["task"]
+    makers = msgspec.convert(state.metadata["spec"], Spec).cell_makers()
     schema["categories"], schema["classes"] = schema["categories"].copy(), schema["classes"].copy()
     for dictionary, (_, names) in zip(schema["categories"], words["categories"], strict=True):
         _rekey(dictionary, names, makers)

@@ -25,7 +25,7 @@ def migrate(state: State) -> None:
 
 
 def _learner_name(state: State) -> str:
-    spec = state.facts["spec"]
+    spec = state.metadata["spec"]
     return str(spec["learner"] if isinstance(spec, dict) else spec.learner)
 
 
