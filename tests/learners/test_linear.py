@@ -8,7 +8,6 @@ from tests.kit import run_learner, shaped_learner
 from tideturn import Classifier, Regressor
 from tideturn.learners.base import NO_MEMOS, UNLABELLED, Shape
 from tideturn.learners.linear.model import SHARE
-from tideturn.learners.registry import create_learner
 
 X, Y = [[7], [3], [4], [6], [10], [9]], [276, 43, 82, 136, 417, 269]
 
@@ -154,12 +153,3 @@ def test_at_the_memory_cap_the_oldest_categories_keep_their_weights():
     learner.reshape(Shape((256, 256), 2))
     assert learner.tables.nbytes <= 10_000
     assert run_learner(learner, [[1, 255], [2, 255]], [UNLABELLED] * 2).diagonal().min() > 0.8
-
-
-def test_a_regressor_that_gave_up_least_squares_is_restored_without_them():
-    saved, restored = (create_learner("regression", "linear", {"max_megabytes": 0.005}) for _ in range(2))
-    for n_values in (100, 105):  # The second is over the cap, and so has fewer slots.
-        saved.reshape(Shape((n_values,)))
-    restored.reshape(saved.shape)
-    restored.restore(saved.state())
-    assert restored.fits.size == 0

@@ -107,6 +107,9 @@ class SupervisedLearner(Learner):
     # the number of unlabelled rows since the latest labelled one. It is empty where there is no pipeline.
     leans_on_recent_labels: ClassVar[bool] = False
     label_ages: Ints = np.zeros(0, np.int64)
+    # If so, it has `run_each`. The sizes of its `state` arrays depend only on the shape and the settings, and all their
+    # items, or the fields of their records, take 8 bytes.
+    has_fixed_size: ClassVar[bool] = False
 
     def changes(self, names: Callable[[], Names]) -> list[Change]:
         """Those of the latest call to `run`, in row order. They are no part of the state."""
@@ -127,6 +130,14 @@ class SupervisedLearner(Learner):
         learner which judges its own parts can go by what they said at the time. Its output is not used.
         """
         self.run(rows, truths, outputs)
+
+    def run_each(self, states: Floats, slots: Ints, rows: Floats, truths: Any, outputs: Floats, memos: Floats) -> None:
+        """`run_late`, or `run` if given `NO_MEMOS`, where row i belongs to the model in line `slots[i]` of `states`.
+
+        states: [model, width], C order, changed in place. A line has the bytes of a model's `state` arrays, end to end
+            and in their order. This learner gives only the shape, the settings and scratch space.
+        """
+        raise NotImplementedError
 
 
 class RegressionLearner(SupervisedLearner):

@@ -7,13 +7,16 @@ import numpy as np
 from msgspec import Meta
 
 from tideturn.learners.arithmetic import exp_of_negative, normalise
-from tideturn.learners.base import NO_MEMOS, Arrays, Floats, Settings, Shape, SupervisedLearner
+from tideturn.learners.base import NO_MEMOS, Arrays, Floats, Records, Settings, Shape, SupervisedLearner
 from tideturn.learners.compiling import inline_kernel
 from tideturn.learners.linear.descent import HEADER, N_RATES, count_planes, new_scratch, new_tables
 from tideturn.learners.linear.inputs import count_slots, moved_slots, new_terms
 from tideturn.learners.scaling import new_scales, resized_scales
 
 LOSS, SHARE = range(2)  # Rows of the [line, expert] standings.
+# The flags take 8 bytes like all else, so that a model fits in a line of floats.
+WIDE_HEADER = np.dtype([(name, "i8" if kind == "|b1" else kind) for name, kind, *_ in HEADER.descr])
+_HEADER_WIDTH = WIDE_HEADER.itemsize // 8
 
 
 class LinearSettings(Settings, frozen=True):
@@ -44,11 +47,30 @@ def note_experts(said: Floats, row: int, labelled: bool, experts: Floats, memos:
             memos[row, k] = said[k]
 
 
+@inline_kernel
+def take(line: Floats, like: Floats) -> tuple[Floats, Floats]:
+    """The start of a line, viewed in the shape of `like`, and the rest of the line."""
+    return line[: like.size].reshape(like.shape), line[like.size :]
+
+
+@inline_kernel
+def take_model(
+    line: Floats, scales: Floats, tables: Floats, standings: Floats
+) -> tuple[Records, Floats, Floats, Floats, Floats]:
+    """Views of the arrays of `LinearModel.state` in a line, and the rest of the line. The others give the shapes."""
+    own_scales, rest = take(line[_HEADER_WIDTH:], scales)
+    own_tables, rest = take(rest, tables)
+    own_standings, rest = take(rest, standings)
+    return line[:_HEADER_WIDTH].view(WIDE_HEADER), own_scales, own_tables, own_standings, rest
+
+
 class LinearModel(SupervisedLearner):
+    has_fixed_size = True
+
     def __init__(self, settings: LinearSettings, n_experts: int, centred: bool) -> None:
         super().__init__(settings)
         deferred = settings.batch_size > 1 or settings.l1 > 0 or settings.l2 > 0
-        self.header = np.array([(0, settings.batch_size, settings.l1, settings.l2, centred, deferred)], HEADER)
+        self.header = np.array([(0, settings.batch_size, settings.l1, settings.l2, centred, deferred)], WIDE_HEADER)
         self.terms, self.scales = new_terms(self.shape, 1), new_scales()
         self.tables, self.scratch = new_tables(self.header, 1, 1, 0), new_scratch(1, 0)
         self.standings = np.zeros((2, n_experts))

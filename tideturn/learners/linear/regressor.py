@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta
 
-from tideturn.learners.base import Arrays, Floats, Names, Records, RegressionLearner, Shape
-from tideturn.learners.compiling import inline_kernel, row_kernel
+from tideturn.learners.base import NO_MEMOS, Arrays, Floats, Ints, Names, Records, RegressionLearner, Shape
+from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel, row_kernel
 from tideturn.learners.linear.descent import CURVATURE, ERROR, N_RATES, RATES, SCORE, WEIGHT, descend, score
 from tideturn.learners.linear.fitting import (
     MEMORIES,
@@ -35,7 +35,16 @@ from tideturn.learners.linear.least_squares import (
     new_fits,
     predict,
 )
-from tideturn.learners.linear.model import LOSS, SHARE, LinearModel, LinearSettings, note_experts, share_out
+from tideturn.learners.linear.model import (
+    LOSS,
+    SHARE,
+    LinearModel,
+    LinearSettings,
+    note_experts,
+    share_out,
+    take,
+    take_model,
+)
 from tideturn.learners.scaling import CLIP, MEAN, REACH, believe, deviation, is_wild, new_scales, present, tamed
 
 EXPERTS = (*(f"{rate} descent" for rate in RATES), "least squares", "recent least squares")
@@ -67,8 +76,7 @@ def _judge(standings: Floats, said: Floats, target: float, spread: float) -> Non
     share_out(standings, _SHARPNESS / least)
 
 
-@row_kernel()
-def _run(
+def _run_rows(
     header: Records,
     terms: Records,
     scales: Floats,
@@ -120,6 +128,32 @@ def _run(
             standings[LOSS].fill(0.0)
 
 
+# Python calls the first, and kernels call the second.
+_run, _run_within = row_kernel()(_run_rows), kernel(_run_rows)
+
+
+@entry_kernel
+def _run_each(
+    terms: Records,
+    scratch: Floats,
+    work: Floats,
+    said: Floats,
+    like: tuple[Floats, Floats, Floats, Floats, Floats],
+    states: Floats,
+    slots: Ints,
+    rows: Floats,
+    targets: Floats,
+    predictions: Floats,
+    experts: Floats,
+    memos: Floats,
+) -> None:
+    for i in range(len(rows)):
+        header, scales, tables, standings, rest = take_model(states[slots[i]], like[0], like[1], like[2])
+        target_scales, rest = take(rest, like[3])
+        model = header, terms, scales, tables, scratch, standings, target_scales, take(rest, like[4])[0], work, said
+        _run_within(*model, rows[i : i + 1], targets[i : i + 1], predictions[i : i + 1], experts, memos[i : i + 1])
+
+
 class LinearRegressor(LinearModel, RegressionLearner):
     """Least squares and gradient descent that set their own scales and rates. Readable as coefficients.
 
@@ -150,23 +184,27 @@ class LinearRegressor(LinearModel, RegressionLearner):
         old_terms, old_fits = self.terms, self.fits
         self._lay_out(shape, 1)
         n_slots = count_slots(self.terms)
-        if len(old_fits) and n_slots - 1 <= self.settings.max_rls_inputs:
+        # The memory cap may take slots away again. Fits that were given up then start afresh, so that the size of the
+        # state depends on the shape alone.
+        self.fits = new_fits(len(MEMORIES), n_slots) if n_slots - 1 <= self.settings.max_rls_inputs else new_fits(0, 0)
+        if len(old_fits) and len(self.fits):
             before, after = moved_slots(old_terms, self.terms)
-            self.fits = new_fits(len(MEMORIES), n_slots)
             lines = [np.r_[:COVARIANCES, COVARIANCES + slots][:, None] for slots in (before, after)]
             self.fits[:, lines[1], after] = old_fits[:, lines[0], before]
-        else:
-            self.fits = new_fits(0, 0)
         self._work = new_workspace(self.fits.shape[2])
 
     def restore(self, arrays: Arrays) -> None:
-        if not len(arrays["fits"]):  # They were given up at an earlier shape that had more slots.
-            self.fits = new_fits(0, 0)
-        super().restore(arrays)
+        # A stored model may have given up its fits for good, at an earlier shape that had more slots.
+        super().restore(arrays if len(arrays["fits"]) else arrays | {"fits": self.fits})
 
     def run_experts(self, rows: Floats, targets: Floats, predictions: Floats, experts: Floats, memos: Floats) -> None:
         model = self.header, self.terms, self.scales, self.tables, self.scratch, self.standings
         _run(*model, self.target_scales, self.fits, self._work, self._said, rows, targets, predictions, experts, memos)
+
+    def run_each(self, states: Floats, slots: Ints, rows: Floats, truths: Any, outputs: Floats, memos: Floats) -> None:
+        like = self.scales, self.tables, self.standings, self.target_scales, self.fits
+        shared = self.terms, self.scratch, self._work, self._said
+        _run_each(*shared, like, states, slots, rows, truths, outputs, NO_MEMOS, memos)
 
     def describe(self, names: Names) -> dict[str, Any]:
         centred, shares = self.settings.intercept, self.standings[SHARE].copy()

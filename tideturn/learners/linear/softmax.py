@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from tideturn.learners.arithmetic import exp_of_negative, log_of_positive
-from tideturn.learners.base import UNLABELLED, ClassLearner, Floats, Ints, Names, Records, Shape
-from tideturn.learners.compiling import inline_kernel, row_kernel
+from tideturn.learners.base import NO_MEMOS, UNLABELLED, ClassLearner, Floats, Ints, Names, Records, Shape
+from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel, row_kernel
 from tideturn.learners.linear.descent import CURVATURE, ERROR, N_RATES, RATES, SCORE, WEIGHT, descend, score
 from tideturn.learners.linear.inputs import INTERCEPT, encode, in_user_units, observe_row, slot_names
-from tideturn.learners.linear.model import LOSS, SHARE, LinearModel, LinearSettings, note_experts, share_out
+from tideturn.learners.linear.model import LOSS, SHARE, LinearModel, LinearSettings, note_experts, share_out, take_model
 
 _LEAST_CHANCE = 1e-6  # Bounds what one row can cost a rate.
 _FADING = 0.01  # Of the rates' losses, per unit of loss: an easy stream, or a rare class, is judged over more rows.
@@ -43,8 +43,7 @@ def _judge(standings: Floats, said: Floats, label: int) -> None:
     share_out(standings, 1.0)
 
 
-@row_kernel()
-def _run(
+def _run_rows(
     header: Records,
     terms: Records,
     scales: Floats,
@@ -81,6 +80,29 @@ def _run(
             observe_row(terms, scales, rows[i])
 
 
+# Python calls the first, and kernels call the second.
+_run, _run_within = row_kernel()(_run_rows), kernel(_run_rows)
+
+
+@entry_kernel
+def _run_each(
+    terms: Records,
+    scratch: Floats,
+    like: tuple[Floats, Floats, Floats],
+    states: Floats,
+    slots: Ints,
+    rows: Floats,
+    labels: Ints,
+    probabilities: Floats,
+    experts: Floats,
+    memos: Floats,
+) -> None:
+    for i in range(len(rows)):
+        header, scales, tables, standings, _ = take_model(states[slots[i]], *like)
+        model = header, terms, scales, tables, scratch, standings
+        _run_within(*model, rows[i : i + 1], labels[i : i + 1], probabilities[i : i + 1], experts, memos[i : i + 1])
+
+
 class SoftmaxClassifier(LinearModel, ClassLearner):
     """Softmax regression that sets its own scales and rates. Calibrated, and readable as coefficients.
 
@@ -108,6 +130,10 @@ class SoftmaxClassifier(LinearModel, ClassLearner):
     def run_experts(self, rows: Floats, labels: Ints, probabilities: Floats, experts: Floats, memos: Floats) -> None:
         model = self.header, self.terms, self.scales, self.tables, self.scratch, self.standings
         _run(*model, rows, labels, probabilities, experts, memos)
+
+    def run_each(self, states: Floats, slots: Ints, rows: Floats, truths: Any, outputs: Floats, memos: Floats) -> None:
+        like = self.scales, self.tables, self.standings
+        _run_each(self.terms, self.scratch, like, states, slots, rows, truths, outputs, NO_MEMOS, memos)
 
     def describe(self, names: Names) -> dict[str, Any]:
         """Each class's log-odds against the first class."""
