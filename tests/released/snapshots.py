@@ -1,4 +1,4 @@
-"""What a worker left in Kafka, for every learner and for each kind of stage. Never rewrite these files.
+"""What a worker left in Kafka, for every released learner and for each kind of stage. Never rewrite these files.
 
 `python -m tests.released.snapshots` adds one for each pipeline that has none.
 """
@@ -11,14 +11,16 @@ from pathlib import Path
 import msgspec
 
 from tests.broker.site import Site, wait_for
+from tests.released import RELEASED_LEARNERS
 from tideturn.config import load_config
 from tideturn.devkafka.broker import HOST, free_port, local_broker
-from tideturn.learners.registry import LEARNERS
 
 FOLDER = Path(__file__).with_name("topics-format-1")
 N_ROWS = 150
 PIPELINES = {
-    f"{task}-{learner}": {"task": task, "learner": learner} for task, names in LEARNERS.items() for learner in names
+    f"{task}-{learner}": {"task": task, "learner": learner}
+    for task, names in RELEASED_LEARNERS.items()
+    for learner in names
 } | {
     "late": {"learner": "vfdt", "label_wait": "36500d"},
     "groups": {"task": "regression", "learner": "linear", "group_by": "count"},

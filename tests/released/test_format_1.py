@@ -1,6 +1,6 @@
 """Models stored in format 1 must open in every later release. Never rewrite these files: migrate them on loading.
 
-`python -m tests.released.test_format_1` adds a file for each learner that has none.
+`python -m tests.released.test_format_1` adds a file for each released learner that has none.
 """
 
 import json
@@ -10,7 +10,7 @@ import pytest
 
 import tideturn
 from tests.kit import Driver, encoded, messy_stream
-from tideturn.learners.registry import LEARNERS
+from tests.released import RELEASED_LEARNERS
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.input.decoding import MessageReader
 from tideturn.pipeline.messages import prediction_lines
@@ -27,7 +27,7 @@ def answers(pipeline):
     return [json.loads(line)["prediction"] for line in lines.splitlines()]
 
 
-@pytest.mark.parametrize("name", [f"{task}-{name}" for task in LEARNERS for name in LEARNERS[task]])
+@pytest.mark.parametrize("name", [f"{task}-{name}" for task in RELEASED_LEARNERS for name in RELEASED_LEARNERS[task]])
 def test_a_stored_model_answers_as_it_did_and_goes_on_learning(name):
     driver = Driver(learner="vfdt")
     driver.pipeline = Pipeline.restore(read_model_file(FOLDER / f"{name}.model"), {})
@@ -50,7 +50,7 @@ def test_values_that_are_now_read_otherwise_keep_what_was_learned_of_them():
 if __name__ == "__main__":
     listing = FOLDER / "answers.json"
     stored = json.loads(listing.read_text()) if listing.exists() else {}
-    for task, names in LEARNERS.items():
+    for task, names in RELEASED_LEARNERS.items():
         for name in (name for name in names if f"{task}-{name}" not in stored):
             options = {"settings": {"warm_up": 100}} if task == "clustering" else {}
             driver = Driver(task=task, learner=name, ignore=["token", "nested"], **options)
