@@ -39,7 +39,12 @@ def predict(fit: Floats, point: Floats, centred: bool) -> float:
 @vector_kernel
 def add(fit: Floats, point: Floats, memory: float, gaps: Floats) -> None:
     fit[COUNTS, TARGET] += 1.0
-    share = 1.0 / min(fit[COUNTS, TARGET], memory)
+    blend_in(fit, point, 1.0 / min(fit[COUNTS, TARGET], memory), gaps)
+
+
+@vector_kernel
+def blend_in(fit: Floats, point: Floats, share: float, gaps: Floats) -> None:
+    """Give a point this share of the moments. The caller counts the row."""
     for a in range(len(point)):
         gaps[a] = point[a] - fit[MEANS, a]
         fit[MEANS, a] = fit[MEANS, a] + share * gaps[a] if share < 1 else point[a]
@@ -56,7 +61,9 @@ def forget(fit: Floats, slot: int, value: float) -> None:
 
 
 @kernel
-def solve(headers: Records, fit: Floats, memory: float, usual_variances: Floats, system: Floats) -> None:
+def solve(
+    headers: Records, fit: Floats, memory: float, usual_variances: Floats, system: Floats, least_ridge: float = 0.0
+) -> None:
     """Renew the coefficients. `system` is [slot, slot] scratch, whose first column is the right-hand side."""
     header, n_slots, n_varying = headers[0], fit.shape[1], 0
     for a in range(n_slots):
@@ -74,7 +81,7 @@ def solve(headers: Records, fit: Floats, memory: float, usual_variances: Floats,
         # A fading memory leaves an input that has stopped varying with a variance of rounding errors alone. A ridge
         # in proportion to that would allow any coefficient.
         variance = max(system[a, a], usual_variances[a]) if n_rows > memory else system[a, a]
-        system[a, a] += ridge * variance + header["l2"]
+        system[a, a] += max(ridge, least_ridge) * variance + header["l2"]
     if header["l1"] > 0:
         _descend_coordinates(system, header["l1"], fit[COEFFICIENTS])
     else:
