@@ -1,4 +1,4 @@
-"""Where the linear and default regressors must hold back, and where they must not."""
+"""Where the linear, compact and default regressors must hold back, and where they must not."""
 
 import numpy as np
 import pandas as pd
@@ -6,7 +6,7 @@ import pytest
 
 from tideturn import Regressor
 
-pytestmark = pytest.mark.parametrize("name", ["auto", "linear"])
+pytestmark = pytest.mark.parametrize("name", ["auto", "linear", "compact"])
 
 
 def normal(*shape):

@@ -15,6 +15,7 @@ CASES = [
 ] + [
     ("regression", "linear", {"max_rls_inputs": 0}),
     ("regression", "linear", {"intercept": False, "l1": 0.01}),
+    ("regression", "compact", {"max_rls_inputs": 1, "max_categories": 6}),
     ("classification", "linear", {"batch_size": 3}),
 ]
 

@@ -30,6 +30,7 @@ LEARNERS = {
         "auto": "blend.regressor:AutoRegressor",
         "linear": "linear.regressor:LinearRegressor",
         "knn": "neighbours.regressor:KNNRegressor",
+        "compact": "compact.regressor:CompactRegressor",
     },
     "clustering": {
         "clustream": "clustering.clustream:CluStream",
