@@ -24,7 +24,7 @@ def test_a_stored_tree_keeps_its_statistics_through_a_few_equal_values():
     assert learner.state()["numeric"][0, :, 0].sum(axis=0).min() > 100
 
 
-@pytest.mark.parametrize("name", ["auto", "forest", "knn"])
+@pytest.mark.parametrize("name", ["auto", "forest", "knn", "linear"])
 def test_a_stored_model_learns_to_distrust_stale_labels(name):
     is_a = np.arange(6000) // 300 % 2 == 0
     values, labels = (3 * is_a + np.random.default_rng(0).normal(size=6000)).tolist(), np.where(is_a, "a", "b").tolist()

@@ -24,7 +24,7 @@ LEARNERS = {
         "rules": "rules.classifier:RuleClassifier",
         "forest": "ensembles.forest:Forest",
         "knn": "neighbours.classifier:KNNClassifier",
-        "linear": "linear.softmax:SoftmaxClassifier",
+        "linear": "linear.classifier:LinearClassifier",
     },
     "regression": {
         "auto": "blend.regressor:AutoRegressor",

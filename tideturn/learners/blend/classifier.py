@@ -12,6 +12,7 @@ from tideturn.learners.blend.mixing import mix
 from tideturn.learners.blend.pooling import POOL_STATE, new_pools, resized_pools
 from tideturn.learners.ensembles.forest import FOREST_MEMORY, Forest, ForestSettings
 from tideturn.learners.fallback import fallback_state, new_fallback, resized_fallback
+from tideturn.learners.linear.classifier import RATE_MEMORIES
 from tideturn.learners.linear.descent import RATES
 from tideturn.learners.linear.model import LinearSettings
 from tideturn.learners.linear.softmax import SoftmaxClassifier
@@ -20,9 +21,8 @@ from tideturn.learners.neighbours.classifier import NeighbourVotes
 from tideturn.learners.trees.vfdt import VFDT, VFDTSettings
 
 _FIRST_WEIGHT = 0.7  # Of all learners together: under 1, since young ones are too sure of themselves.
-# About how many labels it takes each to echo a run. In a long run, the tree grows leaves that know no other class.
+# About how many labels it takes the tree to echo a run. In a long run, it grows leaves that know no other class.
 _TREE_MEMORY = 2048
-_LINEAR_MEMORIES = {"slow": 128, "medium": 8, "fast": 2}
 
 
 class AutoSettings(Settings, frozen=True):
@@ -62,7 +62,7 @@ class AutoClassifier(Blend, ClassLearner):
         self.pools = new_pools(np.pad(np.full(n_learners, _FIRST_WEIGHT / n_learners), (0, len(LABEL_EXPERTS))))
         self.order = new_label_order()
         self.fallback = new_fallback(
-            0, [FOREST_MEMORY, _TREE_MEMORY, *neighbours.memories, *map(_LINEAR_MEMORIES.__getitem__, RATES)]
+            0, [FOREST_MEMORY, _TREE_MEMORY, *neighbours.memories, *map(RATE_MEMORIES.__getitem__, RATES)]
         )
 
     @property

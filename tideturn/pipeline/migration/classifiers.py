@@ -9,7 +9,7 @@ from tideturn.learners.trees.fences import fences_around
 from tideturn.learners.trees.leaves import HIGH, LOW, WEIGHT
 from tideturn.pipeline.state import State
 
-_WITH_FALLBACK = ("auto", "knn", "forest", "cvfdt", "sea", "wce", "repro", "rules")
+_WITH_FALLBACK = ("auto", "knn", "forest", "cvfdt", "sea", "wce", "repro", "rules", "linear")
 # For each task and learner, how the names of its parts' arrays begin.
 _TREES = {"vfdt": [""], "forest": [""], "auto": ["forest.", "vfdt."]}
 _NEIGHBOURS = {
