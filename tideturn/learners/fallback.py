@@ -28,10 +28,19 @@ from tideturn.learners.recency import (
     stale_error,
 )
 from tideturn.learners.trees.class_profiles import learn_profile, match_profiles
-from tideturn.learners.trees.leaves import SLOT_ARRAYS, Leaves, load_row, new_leaves, refresh_slots, resized_leaves
+from tideturn.learners.trees.leaves import (
+    SLOT_ARRAYS,
+    Leaves,
+    affordable,
+    load_row,
+    new_leaves,
+    refresh_slots,
+    resized_leaves,
+)
 
 _PROFILES, _OWN = -2, -1  # The last two candidates. The experts come before them.
 _ERROR_MEMORY = 500.0  # In labels.
+_SHARE_OF_CAP = 1 / 8
 
 
 class Fallback(NamedTuple):
@@ -51,8 +60,9 @@ def new_fallback(own_memory: float, expert_memories: Sequence[float] = ()) -> Fa
     return Fallback(new_recency(), new_leaves(), np.zeros(n), spans, np.zeros(n), np.zeros((n, 0)), np.zeros(0))
 
 
-def resized_fallback(old: Fallback, shape: Shape) -> Fallback:
-    profiles = resized_leaves(old.profiles, shape, 1)
+def resized_fallback(old: Fallback, shape: Shape, max_bytes: float) -> Fallback:
+    """`max_bytes` is the whole classifier's memory cap."""
+    profiles = resized_leaves(old.profiles, affordable(shape, _SHARE_OF_CAP * max_bytes), 1)
     refresh_slots(profiles, 1)
     return old._replace(
         recency=resized_recency(old.recency, shape.n_classes),
@@ -67,6 +77,10 @@ def fallback_state(fallback: Fallback) -> Arrays:
     profiles = {name: getattr(fallback.profiles, name) for name in (*SLOT_ARRAYS, "fences")}
     arrays = recency_state(fallback.recency) | profiles | {"errors": fallback.errors}
     return {f"fallback_{name}": array for name, array in arrays.items()}
+
+
+def fallback_bytes(fallback: Fallback) -> int:
+    return sum(array.nbytes for array in fallback_state(fallback).values())
 
 
 @inline_kernel
@@ -114,9 +128,14 @@ class ForgetfulClassifier(ClassLearner):
 
     leans_on_recent_labels = True
 
-    def __init__(self, settings: Settings, memory: float) -> None:
+    def __init__(self, settings: Settings, memory: float, max_megabytes: float = 32.0) -> None:
         super().__init__(settings)
-        self.fallback = new_fallback(memory)
+        self.fallback, self.max_bytes = new_fallback(memory), max_megabytes * 1e6
+
+    @property
+    def own_bytes(self) -> float:
+        """What the fallback leaves of the memory cap, at the latest shape."""
+        return self.max_bytes - fallback_bytes(self.fallback)
 
     @abstractmethod
     def _run_fresh(self, rows: Floats, labels: Ints, probabilities: Floats, memos: Floats) -> None:
@@ -124,7 +143,7 @@ class ForgetfulClassifier(ClassLearner):
 
     def reshape(self, shape: Shape) -> None:
         if self.leans_on_recent_labels:
-            self.fallback = resized_fallback(self.fallback, shape)
+            self.fallback = resized_fallback(self.fallback, shape, self.max_bytes)
 
     def run(self, rows: Floats, labels: Ints, probabilities: Floats) -> None:
         self.run_late(rows, labels, probabilities, NO_MEMOS)

@@ -11,9 +11,9 @@ from tideturn.learners.blend.label_order import LABEL_EXPERTS, new_label_order, 
 from tideturn.learners.blend.mixing import mix
 from tideturn.learners.blend.pooling import POOL_STATE, new_pools, resized_pools
 from tideturn.learners.ensembles.forest import FOREST_MEMORY, Forest, ForestSettings
-from tideturn.learners.fallback import fallback_state, new_fallback, resized_fallback
+from tideturn.learners.fallback import fallback_bytes, fallback_state, new_fallback, resized_fallback
 from tideturn.learners.linear.classifier import RATE_MEMORIES
-from tideturn.learners.linear.descent import RATES
+from tideturn.learners.linear.descent import N_RATES, RATES
 from tideturn.learners.linear.model import LinearSettings
 from tideturn.learners.linear.softmax import SoftmaxClassifier
 from tideturn.learners.neighbours.base import KNNSettings
@@ -23,14 +23,15 @@ from tideturn.learners.trees.vfdt import VFDT, VFDTSettings
 _FIRST_WEIGHT = 0.7  # Of all learners together: under 1, since young ones are too sure of themselves.
 # About how many labels it takes the tree to echo a run. In a long run, it grows leaves that know no other class.
 _TREE_MEMORY = 2048
+_LINEAR_SHARE = 0.25  # Of the memory cap.
+_NEIGHBOURS_SHARE = 0.5  # The most that the k-NN takes of what the linear models leave.
+_BYTES_PER_FEATURE = 1000  # For the learners' scales, fences and feature weights.
 
 
 class AutoSettings(Settings, frozen=True):
     trees: Annotated[int, Meta(ge=1, le=500, description="Trees in the forest")] = 10
     window: Annotated[int, Meta(ge=1, le=16384, description="Labelled rows that the k-NN remembers")] = 2048
-    max_megabytes: Annotated[float, Meta(gt=0, le=4096, description="Memory cap for the trees and linear models")] = (
-        40.0
-    )
+    max_megabytes: Annotated[float, Meta(gt=0, le=4096, description="Memory cap")] = 40.0
     seed: Annotated[int, Meta(ge=0, le=2**32, description="Seed of the forest")] = 0
 
 
@@ -46,16 +47,15 @@ class AutoClassifier(Blend, ClassLearner):
 
     def __init__(self, settings: AutoSettings) -> None:
         super().__init__(settings)
-        quarter = settings.max_megabytes / 4
-        neighbours = NeighbourVotes(KNNSettings(window=settings.window))
+        self._forest = _InnerForest(ForestSettings(trees=settings.trees, seed=settings.seed))
+        self._tree = VFDT(VFDTSettings())
+        self._neighbours = neighbours = NeighbourVotes(KNNSettings(window=settings.window))
+        linear = SoftmaxClassifier(LinearSettings(max_megabytes=_LINEAR_SHARE * settings.max_megabytes))
         self.panel = Panel(
-            Member(
-                "forest",
-                _InnerForest(ForestSettings(trees=settings.trees, max_megabytes=2 * quarter, seed=settings.seed)),
-            ),
-            Member("vfdt", VFDT(VFDTSettings(max_megabytes=quarter))),
+            Member("forest", self._forest),
+            Member("vfdt", self._tree),
             Memories("knn", neighbours),
-            Rates("linear", SoftmaxClassifier(LinearSettings(max_megabytes=quarter)), list(RATES)),
+            Rates("linear", linear, list(RATES)),
         )
         self.experts = [*self.panel.experts, *LABEL_EXPERTS]
         n_learners = len(self.panel.experts)
@@ -71,10 +71,22 @@ class AutoClassifier(Blend, ClassLearner):
 
     def reshape(self, shape: Shape) -> None:
         self.shape, n_classes = shape, shape.n_classes
-        self.panel.reshape(shape, n_classes)
         self.pools, self.order = resized_pools(self.pools, n_classes), resized_label_order(self.order, n_classes)
-        self.fallback = resized_fallback(self.fallback, shape)
+        self._share_memory(shape)
+        self.panel.reshape(shape, n_classes)
         self._opinions = np.zeros((len(self.experts), n_classes))
+
+    def _share_memory(self, shape: Shape) -> None:
+        """The linear models come first, since with very many features and classes they make the most of a byte."""
+        cap, n_columns = self.settings.max_megabytes * 1e6, len(shape.n_values) + 1
+        # Each feature has a weight and a step size for each class and rate, however low the cap is.
+        linear = max(_LINEAR_SHARE * cap, 16 * N_RATES * shape.n_classes * n_columns)
+        spare = max(cap - linear - _BYTES_PER_FEATURE * n_columns - self.order.followers.nbytes, cap / 8)
+        self.fallback = resized_fallback(self.fallback, shape, spare)
+        window = max(1, min(self.settings.window, int(_NEIGHBOURS_SHARE * spare / (8 * n_columns))))
+        self._neighbours.shorten(window)
+        for_trees = spare - fallback_bytes(self.fallback) - 8 * n_columns * window
+        self._forest.max_bytes, self._tree.max_bytes = 2 * for_trees / 3, for_trees / 3
 
     def run_late(self, rows: Floats, truths: Ints, outputs: Floats, memos: Floats) -> None:
         start, own = self.panel.memo_width, (self.pools, self.order, self.fallback)

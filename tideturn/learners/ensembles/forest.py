@@ -50,14 +50,9 @@ class Forest(ForgetfulClassifier):
     is_all_kernels = True
 
     def __init__(self, settings: ForestSettings) -> None:
-        super().__init__(settings, FOREST_MEMORY)
+        super().__init__(settings, FOREST_MEMORY, settings.max_megabytes)
         n_trees, rng = 2 * settings.trees, np.random.default_rng(settings.seed)
-        of_tree = VFDTSettings(
-            grace_period=settings.grace_period,
-            delta=settings.delta,
-            tau=settings.tau,
-            max_megabytes=settings.max_megabytes / n_trees,
-        )
+        of_tree = VFDTSettings(grace_period=settings.grace_period, delta=settings.delta, tau=settings.tau)
         self.members = [VFDT(of_tree) for _ in range(n_trees)]
         for member in self.members:
             member.leaves = member.leaves._replace(pooled_weight=_POOLED_ROWS * settings.mean_weight)
@@ -78,6 +73,7 @@ class Forest(ForgetfulClassifier):
         super().reshape(shape)
         self.shape, n_features = shape, len(shape.n_values)
         for member in self.members:
+            member.max_bytes = self.own_bytes / len(self.members)
             member.reshape(shape)
         self._trees, self._leaves = stack(self.members)
         # Drawn feature by feature, so that a new one leaves the subspaces nearly as they were.

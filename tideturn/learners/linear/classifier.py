@@ -14,7 +14,7 @@ class LinearClassifier(ForgetfulClassifier, SoftmaxClassifier):
 
     def __init__(self, settings: LinearSettings) -> None:
         # During a run the fast rate errs least, so its memory is that of the whole model.
-        super().__init__(settings, RATE_MEMORIES["fast"])
+        super().__init__(settings, RATE_MEMORIES["fast"], settings.max_megabytes)
 
     def reshape(self, shape: Shape) -> None:
         super().reshape(shape)

@@ -91,6 +91,17 @@ class Neighbours(SupervisedLearner):
             ]
         self._install(arrays)
 
+    def shorten(self, length: int) -> None:
+        """Remember at most this many rows from now on. The oldest go."""
+        arrays = self.state()
+        n_learned, former = int(arrays["header"]["n_learned"][0]), int(arrays["header"]["window"][0])
+        if length >= former:
+            return
+        kept = np.arange(max(n_learned - length, 0), n_learned)
+        places = kept[np.argsort(kept % length)] % former
+        arrays["header"]["window"] = length
+        self._install(arrays | {name: arrays[name][places] for name in ("rows", "truths")})
+
     def run(self, rows: Floats, truths: Any, outputs: Floats, /) -> None:
         self.run_experts(rows, truths, outputs, self._unwanted)
 
@@ -148,7 +159,7 @@ class Neighbours(SupervisedLearner):
         """Build everything around a state, with room for twice its rows."""
         n_features, most = len(self.shape.n_values), int(self.ks[-1])
         width = self.shape.n_classes if self.classifying else 1
-        capacity = min(max(2 * len(arrays["rows"]), _FIRST_CAPACITY), self.settings.window)
+        capacity = min(max(2 * len(arrays["rows"]), _FIRST_CAPACITY), int(arrays["header"]["window"][0]))
         self.window = Window(
             header=arrays["header"],
             rows=resized(arrays["rows"], capacity),

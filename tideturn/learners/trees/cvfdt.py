@@ -46,7 +46,7 @@ class CVFDT(ForgetfulClassifier):
     most_values = 2**15
 
     def __init__(self, settings: CVFDTSettings) -> None:
-        super().__init__(settings, memory=settings.window)
+        super().__init__(settings, settings.window, settings.max_megabytes)
         self._kernel_settings = np.array([structs.astuple(settings)], _KERNEL_SETTINGS)
         self.bins = new_bins(settings.bins)
         self.window = _new_window(np.zeros((1, 0)), np.zeros((1, 0), np.int16), np.zeros(1, np.int16), [], 0)
@@ -59,7 +59,7 @@ class CVFDT(ForgetfulClassifier):
     def reshape(self, shape: Shape) -> None:
         super().reshape(shape)
         self.shape, self.bins = shape, resized_bins(self.bins, shape)
-        bounds, budget = code_bounds(self.bins, shape), self.settings.max_megabytes * 1e6
+        bounds, budget = code_bounds(self.bins, shape), self.own_bytes
         n_cells = sum(bounds) + len(bounds)
         row_bytes, node_bytes = 10 * len(bounds) + 10, NODE.itemsize + 16 + 4 * shape.n_classes * (n_cells + 1)
         self._resize_window(max(1, min(self.settings.window, int(budget * _WINDOW_SHARE / row_bytes))), bounds)

@@ -3,6 +3,7 @@
 Statistics live in numbered slots, so that a memory cap can move them from leaf to leaf.
 """
 
+from bisect import bisect_right
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -69,13 +70,24 @@ def slot_bytes(shape: Shape) -> int:
     return 8 * (n_numeric + shape.n_classes * (_N_STATISTICS * n_numeric + n_value_rows + 2))
 
 
+def affordable(shape: Shape, max_bytes: float) -> Shape:
+    """The shape without its newest features, as far as one slot's statistics would not fit with them."""
+
+    def first(n_features: int) -> Shape:
+        return shape._replace(n_values=shape.n_values[:n_features])
+
+    if slot_bytes(shape) <= max_bytes:
+        return shape
+    return first(bisect_right(range(1, len(shape.n_values)), max_bytes, key=lambda n: slot_bytes(first(n))))
+
+
 def resized_leaves(old: Leaves, shape: Shape, n_slots: int) -> Leaves:
-    """The same statistics in arrays for `n_slots` and a shape that is no smaller."""
+    """The same statistics in arrays for `n_slots` and this shape. Features beyond the shape's are ignored."""
     numeric = [f for f, bound in enumerate(shape.n_values) if not bound]
     categorical = [f for f, bound in enumerate(shape.n_values) if bound]
     value_rows = [0, *accumulate(shape.n_values[f] + 1 for f in categorical)]
     counts = np.zeros((n_slots, value_rows[-1], shape.n_classes))
-    for f, (first, end) in enumerate(pairwise(old.value_rows.tolist())):
+    for f, (first, end) in enumerate(pairwise(old.value_rows[: len(value_rows)].tolist())):
         block = old.categorical[:n_slots, first:end]
         kept = counts[: len(block), value_rows[f] : value_rows[f + 1], : block.shape[2]]
         kept[:, : end - first - 1], kept[:, -1] = block[:, :-1], block[:, -1]

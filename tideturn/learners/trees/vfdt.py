@@ -9,7 +9,15 @@ from msgspec import Meta
 from tideturn.learners.base import Arrays, ClassLearner, Floats, Ints, Names, Settings, Shape, resized
 from tideturn.learners.trees.describing import branch_test, describe_tree
 from tideturn.learners.trees.hoeffding import NODE, NONE, Tree, new_tree, run_tree
-from tideturn.learners.trees.leaves import SLOT_ARRAYS, Leaves, new_leaves, refresh_slots, resized_leaves, slot_bytes
+from tideturn.learners.trees.leaves import (
+    SLOT_ARRAYS,
+    Leaves,
+    affordable,
+    new_leaves,
+    refresh_slots,
+    resized_leaves,
+    slot_bytes,
+)
 from tideturn.learners.trees.splits import NO_FEATURE
 
 _NODES_SHARE = 0.25  # Of the memory cap; leaf statistics take the rest.
@@ -31,12 +39,14 @@ class VFDT(ClassLearner):
     def __init__(self, settings: VFDTSettings) -> None:
         super().__init__(settings)
         self.tree = new_tree(settings.grace_period, settings.delta, settings.tau)
-        self.leaves = new_leaves()
+        self.leaves, self._leaf_shape = new_leaves(), self.shape
+        self.max_bytes = settings.max_megabytes * 1e6  # An ensemble sets this before each `reshape`.
 
     def reshape(self, shape: Shape) -> None:
-        budget = self.settings.max_megabytes * 1e6
-        max_nodes = max(1, int(budget * _NODES_SHARE / (NODE.itemsize + 8 * shape.n_classes)))
-        max_slots = max(1, min(max_nodes, int(budget * (1 - _NODES_SHARE) / (slot_bytes(shape) + 8))))
+        max_nodes = max(1, int(self.max_bytes * _NODES_SHARE / (NODE.itemsize + 8 * shape.n_classes)))
+        for_slots = self.max_bytes * (1 - _NODES_SHARE)
+        self._leaf_shape = affordable(shape, for_slots)
+        max_slots = max(1, min(max_nodes, int(for_slots / (slot_bytes(self._leaf_shape) + 8))))
         self._shrink(max_nodes, max_slots)
         header = self.tree.header[0]
         self.shape, header["max_nodes"], header["max_slots"] = shape, max_nodes, max_slots
@@ -77,7 +87,9 @@ class VFDT(ClassLearner):
         self.tree.header[:] = arrays["header"]
         self.make_room()
         for name, saved in arrays.items():
-            getattr(self.leaves if name in Leaves._fields else self.tree, name)[: len(saved)] = saved
+            own = getattr(self.leaves if name in Leaves._fields else self.tree, name)
+            # A model that was stored over its cap has statistics of more features than it now keeps.
+            own[: len(saved)] = resized(saved, len(saved), *own.shape[1:])
 
     def _sizes(self) -> tuple[int, int]:
         header = self.tree.header[0]
@@ -91,7 +103,7 @@ class VFDT(ClassLearner):
         n_slots = min(2 * n_slots + 2, int(header[0]["max_slots"]))
         class_counts = resized(class_counts, n_nodes, self.shape.n_classes)
         self.tree = Tree(header, resized(nodes, n_nodes), class_counts, resized(owners, n_slots))
-        self.leaves = resized_leaves(self.leaves, self.shape, n_slots)
+        self.leaves = resized_leaves(self.leaves, self._leaf_shape, n_slots)
 
     def _shrink(self, max_nodes: int, max_slots: int) -> None:
         """More features or classes leave room for less: give up the newest nodes and slots."""
