@@ -47,6 +47,9 @@ class VFDT(ClassLearner):
         for_slots = self.max_bytes * (1 - _NODES_SHARE)
         self._leaf_shape = affordable(shape, for_slots)
         max_slots = max(1, min(max_nodes, int(for_slots / (slot_bytes(self._leaf_shape) + 8))))
+        if max_slots == 1:
+            # A split would cost the only statistics that there are, and leave most rows with none.
+            max_nodes = min(max_nodes, self._sizes()[0])
         self._shrink(max_nodes, max_slots)
         header = self.tree.header[0]
         self.shape, header["max_nodes"], header["max_slots"] = shape, max_nodes, max_slots
