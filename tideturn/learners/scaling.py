@@ -15,8 +15,9 @@ from tideturn.learners.base import Floats, resized
 from tideturn.learners.compiling import inline_kernel, kernel
 
 # INVERSE is 1 / standard deviation, or 0 while a column has been constant. REACH is the greatest distance from the
-# mean that has been believed, and a value that is further away than LIMIT is wild.
-MEAN, INVERSE, VARIANCE, COUNT, _LOW, _HIGH, _LAST, _REPEATS, REACH, LIMIT = range(10)
+# mean that has been believed, and a value that is further away than LIMIT is wild. _GROWTH is about the logarithm of
+# the factor by which the reach has lately grown.
+MEAN, INVERSE, VARIANCE, COUNT, _LOW, _HIGH, _LAST, _REPEATS, _GROWTH, REACH, LIMIT = range(11)
 _OF_RUN = LIMIT + 1  # The same statistics follow, of the present run alone.
 # A run is either of far values or of small steps, and has their number. _PATIENCE + 1 multiplies the length it needs.
 _N_FAR, _N_SMALL_STEPS, _RUN_REACH, _RUN_TRAVEL = range(2 * _OF_RUN, 2 * _OF_RUN + 4)
@@ -28,7 +29,11 @@ _MEMORY = 2000.0  # In values.
 _WILD, _LONGEST_REACH = 50.0, 250.0  # In standard deviations.
 _FAR_REACHES, _WILD_REACHES = 3.0, 4.0
 _REACH_KEPT, _PATIENCE_KEPT = 1.0 - 1e-4, 1.0 - 2e-4  # Per value.
-_FAR_TO_FOLLOW, _FAR_TO_RESTART = 5.0, 8.0
+_AGREEING_TO_FOLLOW, _FAR_TO_FOLLOW, _FAR_TO_RESTART = 2.0, 5.0, 8.0
+_AGREEMENT = 0.2  # The most that far values may differ by, as a share of their distance from the mean.
+_CONCEIVABLE = 1e4  # In limits. One scale for both levels would lose the detail of values that are further apart.
+_GROWTH_KEPT, _MOST_RISE = 1.0 - 1 / 256, 0.1  # Per value.
+_ORDINARY_GROWTH = 2.0  # Even a straight trend shows this much at its start.
 _SMALL_STEP, _TINY_STEP = 0.1, 1e-4  # In standard deviations.
 _VALUES_PER_LOOK = 64  # Small steps are common, so only this often may one start a run. A tiny one always may.
 _FEWEST_SMALL_STEPS, _MOST_SMALL_STEPS = 12.0, 128.0
@@ -88,10 +93,23 @@ def is_far(scales: Floats, column: int, value: float) -> bool:
 
 
 @inline_kernel
+def is_conceivable(scales: Floats, column: int, value: float) -> bool:
+    """Whether a wild value is near enough to be believed on little evidence."""
+    return bool(abs(value - scales[MEAN, column]) < _CONCEIVABLE * scales[LIMIT, column])
+
+
+@kernel
+def _continues_growth(scales: Floats, column: int, gap: float) -> bool:
+    """Scales learn only from labelled rows, so where labels are late, a growing column is far ahead of its scale."""
+    is_onward = gap * (scales[_LAST, column] - scales[MEAN, column]) > 0
+    return bool(is_onward and abs(gap) < scales[LIMIT, column] * math.exp(scales[_GROWTH, column] - _ORDINARY_GROWTH))
+
+
+@inline_kernel
 def tamed(scales: Floats, column: int, value: float) -> float:
-    """The value itself; or, if it is beyond the limit, the edge of the usual values on its side."""
+    """The value itself; or, if neither the limit nor the column's growth allows it, the nearest usual value."""
     gap = value - scales[MEAN, column]
-    if abs(gap) > scales[LIMIT, column] and scales[COUNT, column]:
+    if abs(gap) > scales[LIMIT, column] and scales[COUNT, column] and not _continues_growth(scales, column, gap):
         edge = min(scales[REACH, column], CLIP * deviation(scales, column))
         return float(scales[MEAN, column] + math.copysign(edge, gap))
     return value
@@ -100,7 +118,12 @@ def tamed(scales: Floats, column: int, value: float) -> float:
 @inline_kernel
 def present(scales: Floats, column: int) -> int:
     """The first of the statistics that say where a column now is: those of its run, after several far values."""
-    return _OF_RUN if scales[_N_FAR, column] >= _FAR_TO_FOLLOW else 0
+    if scales[_N_FAR, column] < _AGREEING_TO_FOLLOW:
+        return 0
+    # Values that are close together speak for a new level sooner, unless they are equal, as an error code would be.
+    width = scales[_OF_RUN + _HIGH, column] - scales[_OF_RUN + _LOW, column]
+    agree = 0 < width < _AGREEMENT * abs(scales[_OF_RUN + MEAN, column] - scales[MEAN, column])
+    return _OF_RUN if agree or scales[_N_FAR, column] >= _FAR_TO_FOLLOW else 0
 
 
 @kernel
@@ -135,8 +158,9 @@ def set_spread(scales: Floats, column: int, variance: float, reach: float) -> No
 
 
 @inline_kernel
-def follows_far_value(scales: Floats, column: int) -> bool:
-    return bool(scales[_N_FAR, column] > 0)
+def count_far_values(scales: Floats, column: int) -> int:
+    """How many of the latest values in turn were far."""
+    return int(scales[_N_FAR, column])
 
 
 @kernel
@@ -170,6 +194,9 @@ def _count(scales: Floats, column: int, value: float, far: bool) -> None:
     scales[MEAN, column], scales[VARIANCE, column], scales[COUNT, column] = mean, variance, count
     scales[_LOW, column], scales[_HIGH, column], scales[_LAST, column] = min(low, value), max(high, value), value
     if count > VALUES_TO_TRUST and variance > 0:
+        former = scales[REACH, column]
+        rise = min(reach / former - 1.0, _MOST_RISE) if reach > former else 1e-30  # Never a slow subnormal.
+        scales[_GROWTH, column] = scales[_GROWTH, column] * _GROWTH_KEPT + rise
         set_spread(scales, column, variance, reach)
     else:
         _judge_extremes(scales, column)

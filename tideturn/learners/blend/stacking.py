@@ -20,8 +20,9 @@ from tideturn.learners.scaling import (
     MEAN,
     VALUES_TO_TRUST,
     believe,
+    count_far_values,
     deviation,
-    follows_far_value,
+    is_conceivable,
     is_wild,
     new_scales,
     observe,
@@ -127,11 +128,17 @@ def _steady_answer(stack: Stack, opinions: Floats, n_stages: int, shift: float) 
 
 
 @kernel
-def _is_credible(scales: Floats, target: float, foreseen: float) -> bool:
-    """Whether a wild target was foreseen by the linear model, or is a jump that is modest beside the level itself."""
-    if scales[COUNT, 0] <= VALUES_TO_TRUST or follows_far_value(scales, 0):
+def _is_credible(scales: Floats, target: float, foreseen: float, fitted: float) -> bool:
+    """Whether a wild target was foreseen by the linear model, or is a jump that is modest beside the level itself.
+
+    foreseen: the linear model's answer. fitted: that of its steady expert.
+    """
+    if scales[COUNT, 0] <= VALUES_TO_TRUST:
         return False
     distance = abs(target - scales[MEAN, 0])
+    if count_far_values(scales, 0):
+        # The linear model's answer follows any run of far targets, so only a fit that explains them is evidence.
+        return bool(abs(target - fitted) < 0.5 * distance and is_conceivable(scales, 0, target))
     is_modest = distance < min(0.9 * abs(scales[MEAN, 0]), _LONGEST_JUMP * scales[LIMIT, 0])
     return bool(is_modest or abs(target - foreseen) < 0.5 * distance)
 
@@ -223,8 +230,8 @@ def stack_rows(
         if target != target:
             continue
         note_age(stack.recency, age, len(memos) > 0)
-        wild = is_wild(scales, 0, target)
-        if wild and _is_credible(stack.scales, target, opinions[i, 0, 0]):
+        wild, linear = is_wild(scales, 0, target), opinions[i, 0, 0]
+        if is_wild(stack.scales, 0, target) and _is_credible(stack.scales, target, linear, linear + shifts[i]):
             believe(stack.scales, 0, target)
             wild = False
         observe(stack.scales, 0, target)

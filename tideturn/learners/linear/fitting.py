@@ -6,12 +6,15 @@ from tideturn.learners.base import Floats, Records
 from tideturn.learners.compiling import inline_kernel, kernel
 from tideturn.learners.linear.least_squares import COUNTS, COVARIANCES, MEANS, TARGET, add, forget, solve
 from tideturn.learners.scaling import (
+    CLIP,
     COUNT,
     MEAN,
     REACH,
     VALUES_TO_TRUST,
     VARIANCE,
-    follows_far_value,
+    believe,
+    count_far_values,
+    is_conceivable,
     is_wild,
     learning_limit,
     observe,
@@ -24,7 +27,7 @@ POINT, _GAPS, _USUAL_VARIANCES, _SYSTEM = range(4)  # Lines of the workspace.
 _YOUNG = 80  # A fit is solved after each of this many rows.
 _ROWS_PER_SOLVE = 16
 _STANDING_OUT = 3.0  # In standard deviations.
-_ROWS_TO_EXPLAIN = 5
+_ROWS_TO_EXPLAIN, _ROWS_TO_EXPLAIN_ANYTHING = 3, 5
 
 
 def new_workspace(n_slots: int) -> Floats:
@@ -43,8 +46,8 @@ def fill_point(terms: Records, scales: Floats, row: Floats, n_rows: int, point: 
             continue
         mean, reach, count = scales[MEAN, feature], scales[REACH, feature], scales[COUNT, feature]
         value = tamed(scales, feature, value) if value == value else mean
-        if count < VALUES_TO_TRUST and 2 * count < n_rows:
-            # The slope of a field that has only just appeared rests on too few rows to be extended.
+        if n_rows < 2 * len(row) - 1 or (count < VALUES_TO_TRUST and 2 * count < n_rows):
+            # With hardly more rows than fields, or a field that has only just appeared, a slope is mostly chance.
             value = min(max(value, mean - reach), mean + reach)
         if abs(value - mean) > furthest * reach > 0:
             furthest = abs(value - mean) / reach
@@ -67,14 +70,27 @@ def is_explained(terms: Records, target_scales: Floats, fit: Floats, target: flo
     Each slot's streak is kept among the fit's counts. A burst of wild targets counts once, as it singles out no input.
     """
     wild, longest = is_wild(target_scales, 0, target), 0.0
-    if wild and follows_far_value(target_scales, 0):
+    if wild and count_far_values(target_scales, 0):
         return False
     for t in range(1, len(terms)):
         term = terms[t]
         if abs(term["input"]) > (0.0 if term["n_codes"] else _STANDING_OUT):
             fit[COUNTS, term["slot"]] = fit[COUNTS, term["slot"]] + 1.0 if wild else 0.0
             longest = max(longest, fit[COUNTS, term["slot"]])
-    return longest >= _ROWS_TO_EXPLAIN
+    return longest >= (_ROWS_TO_EXPLAIN if is_conceivable(target_scales, 0, target) else _ROWS_TO_EXPLAIN_ANYTHING)
+
+
+@kernel
+def _is_new_state(
+    scales: Floats, target_scales: Floats, fit: Floats, point: Floats, row: Floats, target: float
+) -> bool:
+    """Whether a second wild target in turn comes with an input unlike any before, such as a switch that is now on."""
+    if count_far_values(target_scales, 0) != 1 or not is_conceivable(target_scales, 0, target):
+        return False
+    is_new = False
+    for slot in range(1, len(point)):
+        is_new |= (point[slot] - fit[MEANS, slot]) ** 2 > CLIP**2 * fit[COVARIANCES + slot, slot]
+    return is_new and not has_wild_value(scales, row)
 
 
 @inline_kernel
@@ -128,6 +144,11 @@ def fit_row(
     The workspace holds the row's point, from `fill_point`.
     """
     point, restarted, young = work[POINT], False, False
+    # Starting again at the new level would forget the former one, to which the target may well return.
+    believed = wild and len(fits) > 0 and _is_new_state(scales, target_scales, fits[0], point, row, target)
+    if believed:
+        believe(target_scales, 0, target)
+        wild = False
     for feature in range(len(row)):
         slot, value = terms[feature + 1]["first"], row[feature]
         if terms[feature + 1]["n_codes"] or value != value:
@@ -152,6 +173,6 @@ def fit_row(
         n_rows = int(fits[f, COUNTS, TARGET])
         # The longer a fit's memory, the less one row moves it.
         interval = min(1 + int(min(n_rows, MEMORIES[f])) // _ROWS_PER_SOLVE, 8 * _ROWS_PER_SOLVE)
-        if young or n_rows <= _YOUNG or (n_rows % interval == 0 and not wild):
+        if young or believed or n_rows <= _YOUNG or (n_rows % interval == 0 and not wild):
             _renew(header, terms, scales, target_scales, fits[f], MEMORIES[f], work)
     return restarted
