@@ -27,9 +27,18 @@ def test_once_labels_stop_the_last_level_gives_way(monkeypatch):
     rows, explained, targets = lingering(5000)
     targets[2990:3000], targets[3000:] = explained[2990:3000] + 15, np.nan
     aged, ageless = (each - explained[1:] for each in with_and_without_ages(monkeypatch, rows, targets))
-    assert np.array_equal(aged[:3002], ageless[:3002], equal_nan=True)
+    assert np.array_equal(aged[:3000], ageless[:3000], equal_nan=True)
     assert np.abs(ageless[3500:]).mean() > 12
     assert np.abs(aged[3500:]).mean() < 3
+
+
+@pytest.mark.parametrize("memory", [0.7, -0.7])
+def test_a_small_part_that_lingers_or_alternates_is_not_echoed(monkeypatch, memory):
+    rows, explained, targets = lingering(5000, memory)
+    targets += 5 * explained
+    targets[2999], targets[3000:] = 6 * explained[2999] + 4, np.nan
+    aged, ageless = (each - 6 * explained[1:] for each in with_and_without_ages(monkeypatch, rows, targets))
+    assert np.abs(aged[3100:]).mean() < 0.6 and np.abs(ageless[3100:]).mean() > 2
 
 
 @pytest.mark.parametrize(("every", "options"), [(1, {"label_delay": 30}), (1, {"horizon": 10}), (20, {})])

@@ -5,7 +5,7 @@ present run. Its *lean* is what the mean of that many labels gains over the long
 error. Once the run is over, the echo costs as much as it used to gain, so the expert's error on
 stale labels is taken to be its present error plus twice its lean.
 
-A label is a vector here: a class is one-hot, and a target is its z-score.
+A label is a vector here: a class is one-hot, and a target, or a steady model's error on it, is its z-score.
 """
 
 from collections.abc import Sequence
@@ -51,8 +51,8 @@ class Recency(NamedTuple):
     gains: Floats  # [span or GUESS, _GAIN or _DOUBT]: the running mean, and its variance.
 
 
-def new_recency() -> Recency:
-    return Recency(np.zeros(1, _HEADER), np.zeros((LONG_RUN + 1, 0)), np.zeros((GUESS + 1, 2)))
+def new_recency(width: int = 0) -> Recency:
+    return Recency(np.zeros(1, _HEADER), np.zeros((LONG_RUN + 1, width)), np.zeros((GUESS + 1, 2)))
 
 
 def resized_recency(old: Recency, width: int) -> Recency:

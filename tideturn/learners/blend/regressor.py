@@ -8,7 +8,7 @@ from msgspec import Meta
 from tideturn.learners.base import Arrays, Floats, Names, RegressionLearner, Settings, Shape
 from tideturn.learners.blend.curves import Curves
 from tideturn.learners.blend.experts import Blend, Member, Memories, Panel
-from tideturn.learners.blend.stacking import ORDER_EXPERTS, STACK_STATE, expert_weights, new_stack, stack_rows
+from tideturn.learners.blend.stacking import ORDER_EXPERTS, expert_weights, new_stack, stack_rows, stack_state
 from tideturn.learners.compiling import row_kernel
 from tideturn.learners.linear.regressor import N_EXPERTS, LinearRegressor, LinearRegressorSettings
 from tideturn.learners.neighbours.base import KNNSettings
@@ -120,4 +120,4 @@ class AutoRegressor(Blend, RegressionLearner):
 
     def _own_arrays(self) -> Arrays:
         screens = {f"screen.{stage.name}": stage.scales for stage in self._corrections}
-        return screens | {name: getattr(self.stack, name) for name in STACK_STATE}
+        return screens | stack_state(self.stack)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tideturn.learners.arithmetic import exp_of_negative, normalise
-from tideturn.learners.base import Floats, Ints, Records
-from tideturn.learners.blend.recency import new_recency, note_age, note_target, trust
+from tideturn.learners.base import Arrays, Floats, Ints
 from tideturn.learners.compiling import kernel, row_kernel
+from tideturn.learners.recency import GUESS, Recency, freshness, new_recency, note_gain, note_label, recency_state
 from tideturn.learners.scaling import (
     CLIP,
     COUNT,
@@ -27,6 +27,7 @@ from tideturn.learners.scaling import (
     new_scales,
     observe,
     present,
+    standardised,
     tamed,
 )
 
@@ -49,20 +50,25 @@ class Stack(NamedTuple):
     shares: Floats  # [expert], in the anchor.
     pulls: Floats  # [expert], on its gap from the anchor.
     covariance: Floats  # [expert, expert]: the doubt about the pulls.
-    recency: Records
+    residual_scales: Floats  # Of the errors of the linear model's steady expert.
+    swing: Floats  # [1]: the z-score of the next such error, if their signs alternate.
+    recency: Recency
     said: Floats  # Scratch, [expert].
     gaps: Floats  # Scratch, [expert].
     gain: Floats  # Scratch, [expert].
-
-
-STACK_STATE = Stack._fields[:-3]
 
 
 def new_stack(n_experts: int) -> Stack:
     errors, pulls, said, gaps, gain = np.zeros((5, n_experts))
     shares, covariance = np.full(n_experts, 1 / n_experts), _PRIOR_VARIANCE * np.eye(n_experts)
     history = np.zeros(len(ORDER_EXPERTS))
-    return Stack(history, new_scales(1), errors, shares, pulls, covariance, new_recency(), said, gaps, gain)
+    order = new_scales(1), np.zeros(1), new_recency(1)
+    return Stack(history, new_scales(1), errors, shares, pulls, covariance, *order, said, gaps, gain)
+
+
+def stack_state(stack: Stack) -> Arrays:
+    learned = Stack._fields[: Stack._fields.index("recency")]
+    return {name: getattr(stack, name) for name in learned} | recency_state(stack.recency)
 
 
 def expert_weights(stack: Stack) -> Floats:
@@ -178,10 +184,20 @@ def _judge(stack: Stack, target: float) -> None:
 
 
 @kernel
+def _note_recency(stack: Stack, residual: float, age: int, late: bool) -> None:
+    """Only what the features leave unexplained can be echoed, so that stands for the label."""
+    score, swing = standardised(stack.residual_scales, 0, residual), stack.swing
+    note_gain(stack.recency, GUESS, swing, 0, score)
+    note_label(stack.recency, 0, score, age, late)
+    observe(stack.residual_scales, 0, residual)
+    # Residuals may also depend on their order by swinging to and fro, which no mean of them would show.
+    swing[0] = -0.5 * score
+
+
+@kernel
 def _note(stack: Stack, target: float, error: float) -> None:
     history, limit = stack.history, CLIP * deviation(stack.scales, 0)
     history[_LAST_VALUE], history[_LAST_ERROR] = target, error
-    note_target(stack.recency, target, limit)
     for smooth, latest in ((_LEVEL, target), (_RECENT_ERROR, error)):
         # Measured from the latest value, so that a wild one is forgotten at the next row.
         history[smooth] = latest + min(max((1.0 - _SMOOTHING) * (history[smooth] - latest), -limit), limit)
@@ -222,16 +238,15 @@ def stack_rows(
                 memos[i, memo_start + 1 + e] = said[e]
         prediction, typical = _combine(stack)
         age = ages[i] if len(ages) else 0
-        answer, freshness = prediction, trust(stack.recency, age)
-        if freshness < 1:
+        answer, fresh = prediction, freshness(stack.recency, age, False)
+        if fresh < 1:
             steady = _steady_answer(stack, opinions[i], n_stages, shifts[i])
-            answer = steady + freshness * (prediction - steady)
+            answer = steady + fresh * (prediction - steady)
         out[i, 0] = tamed(scales, 0, answer) if started else np.nan
         if target != target:
             continue
-        note_age(stack.recency, age, len(memos) > 0)
-        wild, linear = is_wild(scales, 0, target), opinions[i, 0, 0]
-        if is_wild(stack.scales, 0, target) and _is_credible(stack.scales, target, linear, linear + shifts[i]):
+        wild, fitted = is_wild(scales, 0, target), opinions[i, 0, 0] + shifts[i]
+        if is_wild(stack.scales, 0, target) and _is_credible(stack.scales, target, opinions[i, 0, 0], fitted):
             believe(stack.scales, 0, target)
             wild = False
         observe(stack.scales, 0, target)
@@ -241,4 +256,5 @@ def stack_rows(
             if typical > 0:
                 _learn_pulls(stack, min(max((target - prediction) / typical, -_WIDEST_TERM), _WIDEST_TERM))
             _judge(stack, target)
+        _note_recency(stack, target - fitted, age, len(memos) > 0)
         _note(stack, target, target - said[corrected] if answered else 0.0)
