@@ -24,9 +24,9 @@ def test_one_tree_with_every_feature_and_unit_weights_is_vfdt():
     rows, labels = corner(5000)
     shared = {"grace_period": 100, "delta": 0.01, "tau": 0.1}
     forest = shaped_learner("forest", [0] * 4, 2, trees=1, feature_share=1, drift_rows=1e12, **shared)
-    forest.grove.weights[:] = 1
+    forest.arrays.weights[:] = 1
     tree = shaped_learner("vfdt", [0] * 4, 2, **shared)
-    tree.leaves = tree.leaves._replace(pooled_weight=forest.members[0].leaves.pooled_weight)
+    tree.leaves = tree.leaves._replace(pooled_weight=forest.vfdts[0].leaves.pooled_weight)
     assert np.allclose(run_learner(forest, rows, labels), run_learner(tree, rows, labels))
 
 
@@ -43,9 +43,9 @@ def test_a_reversed_concept_replaces_every_tree_and_is_soon_learned():
     labels[10_000:] ^= 1
     forest = shaped_learner("forest", [0] * 4, 2)
     assert hits(forest, rows[:10_000], labels[:10_000])[-1000:].mean() > 0.97
-    before = forest.grove.seats["replacements"].copy()
+    before = forest.arrays.members["replacements"].copy()
     assert hits(forest, rows[10_000:], labels[10_000:])[300:].mean() > 0.9
-    assert (forest.grove.seats["replacements"] > before).all()
+    assert (forest.arrays.members["replacements"] > before).all()
 
 
 def test_it_keeps_to_its_memory_cap_and_keeps_predicting():

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from tideturn.learners.base import Arrays, Floats, Ints, Names, Settings, Shape
 from tideturn.learners.detector import new_detectors
-from tideturn.learners.ensembles.forest_steps import GROWER, SEAT, Grove, run_forest
+from tideturn.learners.ensembles.forest_steps import MEMBER, TREE_STATS, ForestState, run_forest
 from tideturn.learners.fallback import ForgetfulClassifier
 from tideturn.learners.trees.hoeffding import Tree
 from tideturn.learners.trees.leaves import SLOT_ARRAYS
@@ -21,7 +21,8 @@ FOREST_MEMORY = 32  # In labels. The first errors of a run replace the trees wit
 _N_SUBSPACES = 64
 _N_WEIGHTS = 1024
 _POOLED_ROWS = 1.0  # Leaves are young, and one heavy row would pass for several with no variance.
-_GROVE_STATE = ("seats", "growers", "detectors")
+# The names under which the fields of a `ForestState` are stored.
+_STORED_NAMES = {"members": "seats", "tree_stats": "growers", "detectors": "detectors"}
 
 
 class ForestSettings(Settings, frozen=True):
@@ -53,67 +54,69 @@ class Forest(ForgetfulClassifier):
         super().__init__(settings, FOREST_MEMORY, settings.max_megabytes)
         n_trees, rng = 2 * settings.trees, np.random.default_rng(settings.seed)
         of_tree = VFDTSettings(grace_period=settings.grace_period, delta=settings.delta, tau=settings.tau)
-        self.members = [VFDT(of_tree) for _ in range(n_trees)]
-        for member in self.members:
-            member.leaves = member.leaves._replace(pooled_weight=_POOLED_ROWS * settings.mean_weight)
-        seats, growers = np.zeros(settings.trees, SEAT), np.zeros(n_trees, GROWER)
-        seats["voter"], seats["random"] = np.arange(0, n_trees, 2), rng.integers(2**63, size=settings.trees)
-        growers["seed"] = rng.integers(2**63, size=n_trees)
+        self.vfdts = [VFDT(of_tree) for _ in range(n_trees)]
+        for vfdt in self.vfdts:
+            vfdt.leaves = vfdt.leaves._replace(pooled_weight=_POOLED_ROWS * settings.mean_weight)
+        members, tree_stats = np.zeros(settings.trees, MEMBER), np.zeros(n_trees, TREE_STATS)
+        members["voter"], members["random"] = np.arange(0, n_trees, 2), rng.integers(2**63, size=settings.trees)
+        tree_stats["seed"] = rng.integers(2**63, size=n_trees)
         pair = [new_detectors(settings.trees, rows) for rows in (settings.warning_rows, settings.drift_rows)]
         weights = poisson_quantiles(settings.mean_weight, _N_WEIGHTS)
         subspaces = np.zeros((_N_SUBSPACES, 0), np.int64)
-        self.grove = Grove(seats, growers, np.stack(pair * 2, axis=1), weights, subspaces, np.zeros(0), np.zeros(0))
-        self._trees, self._leaves = stack(self.members)
+        self.arrays = ForestState(
+            members, tree_stats, np.stack(pair * 2, axis=1), weights, subspaces, np.zeros(0), np.zeros(0)
+        )
+        self._trees, self._leaves = stack(self.vfdts)
 
     @property
     def memo_width(self) -> int:
-        return len(self.members)
+        return len(self.vfdts)
 
     def reshape(self, shape: Shape) -> None:
         super().reshape(shape)
         self.shape, n_features = shape, len(shape.n_values)
-        for member in self.members:
-            member.max_bytes = self.own_bytes / len(self.members)
-            member.reshape(shape)
-        self._trees, self._leaves = stack(self.members)
+        for vfdt in self.vfdts:
+            vfdt.max_bytes = self.own_bytes / len(self.vfdts)
+            vfdt.reshape(shape)
+        self._trees, self._leaves = stack(self.vfdts)
         # Drawn feature by feature, so that a new one leaves the subspaces nearly as they were.
         keys = np.random.default_rng(self.settings.seed).random((n_features, _N_SUBSPACES)).T
         subspaces = np.sort(keys.argsort(axis=1)[:, : math.ceil(self.settings.feature_share * n_features)])
-        self.grove = self.grove._replace(
+        self.arrays = self.arrays._replace(
             subspaces=np.ascontiguousarray(subspaces), visible=np.zeros(n_features), vote=np.zeros(shape.n_classes)
         )
 
     def _run_fresh(self, rows: Floats, labels: Ints, probabilities: Floats, memos: Floats) -> None:
         done = 0
         while (
-            done := run_forest(self.grove, self._trees, self._leaves, rows, labels, probabilities, memos, -done)
+            done := run_forest(self.arrays, self._trees, self._leaves, rows, labels, probabilities, memos, -done)
         ) < 0:
-            for member in self.members:
-                member.make_room()
-            self._trees, self._leaves = stack(self.members)
+            for vfdt in self.vfdts:
+                vfdt.make_room()
+            self._trees, self._leaves = stack(self.vfdts)
 
     def describe(self, names: Names) -> dict[str, Any]:
-        def describe_seat(seat: Any) -> dict[str, Any]:
-            grower = self.grove.growers[seat["voter"]]
+        def describe_member(member: Any) -> dict[str, Any]:
+            stats = self.arrays.tree_stats[member["voter"]]
             return {
-                "nodes": int(self._trees.header[seat["voter"], 0]["n_nodes"]),
-                "accuracy": round(float(grower["right"] / grower["judged"]), 3) if grower["judged"] else None,
-                "replacements": int(seat["replacements"]),
-                "warned": bool(seat["warned"]),
+                "nodes": int(self._trees.header[member["voter"], 0]["n_nodes"]),
+                "accuracy": round(float(stats["right"] / stats["judged"]), 3) if stats["judged"] else None,
+                "replacements": int(member["replacements"]),
+                "warned": bool(member["warned"]),
             }
 
-        return {"trees": list(map(describe_seat, self.grove.seats))}
+        return {"trees": list(map(describe_member, self.arrays.members))}
 
     def state(self) -> Arrays:
-        states = [member.state() for member in self.members]
+        states = [vfdt.state() for vfdt in self.vfdts]
         joined = {name: np.concatenate([state[name] for state in states]) for name in states[0]}
         joined["fences"] = self._leaves.fences  # The trees share them.
-        return super().state() | joined | {name: getattr(self.grove, name) for name in _GROVE_STATE}
+        return super().state() | joined | {name: getattr(self.arrays, field) for field, name in _STORED_NAMES.items()}
 
     def restore(self, arrays: Arrays) -> None:
         super().restore(arrays)
-        for name in _GROVE_STATE:
-            getattr(self.grove, name)[:] = arrays[name]
+        for field, name in _STORED_NAMES.items():
+            getattr(self.arrays, field)[:] = arrays[name]
         headers = arrays["header"]
         lengths = {"header": np.ones(len(headers), np.int64)} | dict.fromkeys(
             ("nodes", "class_counts"), headers["n_nodes"]
@@ -122,6 +125,6 @@ class Forest(ForgetfulClassifier):
             name: np.split(arrays[name], lengths.get(name, headers["n_slots"]).cumsum())
             for name in (*Tree._fields, *SLOT_ARRAYS)
         }
-        for index, member in enumerate(self.members):
-            member.restore({name: pieces[index] for name, pieces in parts.items()} | {"fences": arrays["fences"]})
-        self._trees, self._leaves = stack(self.members)
+        for index, vfdt in enumerate(self.vfdts):
+            vfdt.restore({name: pieces[index] for name, pieces in parts.items()} | {"fences": arrays["fences"]})
+        self._trees, self._leaves = stack(self.vfdts)

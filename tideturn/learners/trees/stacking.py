@@ -12,16 +12,16 @@ from tideturn.learners.trees.leaves import SLOT_ARRAYS, Leaves
 from tideturn.learners.trees.vfdt import VFDT
 
 
-def stack(members: Sequence[VFDT]) -> tuple[Tree, Leaves]:
-    """Their arrays with a leading axis for the tree. The members are left holding views of them."""
-    trees = Tree(*map(_padded_stack, zip(*(member.tree for member in members), strict=True)))
+def stack(vfdts: Sequence[VFDT]) -> tuple[Tree, Leaves]:
+    """Their arrays with a leading axis for the tree. The trees are left holding views of them."""
+    trees = Tree(*map(_padded_stack, zip(*(vfdt.tree for vfdt in vfdts), strict=True)))
     slots: dict[str, Any] = {
-        name: _padded_stack([getattr(member.leaves, name) for member in members]) for name in SLOT_ARRAYS
+        name: _padded_stack([getattr(vfdt.leaves, name) for vfdt in vfdts]) for name in SLOT_ARRAYS
     }
-    leaves = members[0].leaves._replace(**slots)
-    for index, member in enumerate(members):
-        member.tree = Tree(*(array[index] for array in trees))
-        member.leaves = leaves._replace(**{name: array[index] for name, array in slots.items()})
+    leaves = vfdts[0].leaves._replace(**slots)
+    for index, vfdt in enumerate(vfdts):
+        vfdt.tree = Tree(*(array[index] for array in trees))
+        vfdt.leaves = leaves._replace(**{name: array[index] for name, array in slots.items()})
     return trees, leaves
 
 
