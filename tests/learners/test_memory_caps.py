@@ -55,3 +55,8 @@ def test_a_shortened_window_keeps_its_newest_rows(n_rows):
     learner.votes.shorten(12)
     run_learner(learner, rows[n_rows:], [0] * 3)
     assert sorted(learner.state()["rows"][:, 0]) == rows[-12:, 0].tolist()
+
+
+def test_a_tree_with_room_for_one_leaf_keeps_what_that_leaf_knows():
+    learner, (rows, labels) = shaped_learner("vfdt", [0] * 40, 20, max_megabytes=0.05, tau=1), clusters(3000, 40, 20)
+    assert (run_learner(learner, rows, labels).argmax(axis=1) == labels)[-1000:].mean() > 0.95
