@@ -110,6 +110,8 @@ class SupervisedLearner(Learner):
     # If so, it has `run_each`. The sizes of its `state` arrays depend only on the shape and the settings, and all their
     # items, or the fields of their records, take 8 bytes.
     has_fixed_size: ClassVar[bool] = False
+    # A part of this learner, of fixed size and with the same settings, that stands in for it as a group's own.
+    for_groups: ClassVar[type["SupervisedLearner"] | None] = None
 
     def changes(self, names: Callable[[], Names]) -> list[Change]:
         """Those of the latest call to `run`, in row order. They are no part of the state."""

@@ -12,6 +12,8 @@ RATE_MEMORIES = {"slow": 128, "medium": 8, "fast": 2}
 class LinearClassifier(ForgetfulClassifier, SoftmaxClassifier):
     """Softmax regression that sets its own scales and rates. Calibrated, and readable as coefficients."""
 
+    has_fixed_size, for_groups = False, SoftmaxClassifier
+
     def __init__(self, settings: LinearSettings) -> None:
         # During a run the fast rate errs least, so its memory is that of the whole model.
         super().__init__(settings, RATE_MEMORIES["fast"], settings.max_megabytes)

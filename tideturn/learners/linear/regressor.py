@@ -53,7 +53,7 @@ N_EXPERTS = len(EXPERTS)
 _WARM_UP = 20  # Rows for which plain least squares answers alone.
 _JUDGED_ROWS = 200
 _SHARPNESS = 25.0  # An expert whose squared error is a 25th more than the best gets 1/e of its share.
-_WORST_LOSS = 4.0  # Times the best. It earns no share, and an expert that has recovered soon gets under it.
+_WORST_LOSS = 100.0  # Times the best. It earns no share, and an expert that has recovered soon gets under it.
 _SUPPORTED_REACHES = 4.0
 
 
