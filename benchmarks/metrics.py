@@ -12,15 +12,14 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from benchmarks.sweep.shapes import SHAPES
 from benchmarks.timing import print_row
-from tideturn.agents.kafka.internals import ROWS_PER_FETCH
+from tideturn.agents.kafka.fetches import ROWS_PER_FETCH
+from tideturn.agents.kafka.transactions import first_commit
 from tideturn.agents.monitoring.metrics import WorkerCollector
-from tideturn.agents.monitoring.model_metrics import read_model
-from tideturn.agents.monitoring.progress import with_scores
 from tideturn.agents.monitoring.status import PartitionStatus, StageStatus
+from tideturn.agents.processors.model import ModelProcessor
 from tideturn.config import load_config
+from tideturn.formats.decoder import Record
 from tideturn.pipeline.input.records import RecordReader
-from tideturn.stages.model import Server
-from tideturn.stages.router import Source
 from tideturn.topics import Progress
 
 ROWS_PER_SECOND, COMMITS_PER_SECOND, SCRAPE_SECONDS = 300_000, 40, 5
@@ -31,16 +30,16 @@ def seconds(work):
 
 
 def share(config, shape, n_partitions):
-    server = Server.create(config.options, 0, None)
+    model = ModelProcessor(config, 0, first_commit(config.topics), None)
     rows, labels = zip(*shape.pairs("classification", 5000), strict=True)
-    server.pipeline.process(RecordReader(server.spec).read(list(rows), labels))
+    model.pipeline.process(RecordReader(config.spec).read(list(rows), labels))
     statuses = [PartitionStatus(config, number, is_read=True) for number in range(n_partitions)]
-    records = [Source(0, int(1000 * time.time()), None, None)] * ROWS_PER_FETCH
+    records = [Record(0, int(1000 * time.time()), None, None)] * ROWS_PER_FETCH
     (registry := CollectorRegistry()).register(WorkerCollector([StageStatus(config, True, statuses)]))
-    per_second = seconds(lambda: [s.show(with_scores(Progress(), server), read_model(server)) for s in statuses])
-    per_fetch = seconds(lambda: (statuses[0].took(records), statuses[0].has_committed()))
+    per_second = seconds(lambda: [s.show(model.scored(Progress()), model.reading()) for s in statuses])
+    per_fetch = seconds(lambda: (statuses[0].took(records), statuses[0].has_committed(True)))
     per_commit, per_scrape = (
-        seconds(lambda: with_scores(Progress(), server)),
+        seconds(lambda: model.scored(Progress())),
         seconds(lambda: generate_latest(registry)),
     )
     flowing = per_fetch * ROWS_PER_SECOND / ROWS_PER_FETCH + per_commit * max(COMMITS_PER_SECOND, 2 * n_partitions)

@@ -13,12 +13,10 @@ import psutil
 import pyarrow as pa
 
 import tideturn
-from tests.kit import encoded, messy_stream
+from tests.kit import encoded, messy_stream, model_stage, served
 from tideturn.errors import REJECTION_CODES
 from tideturn.formats.bundles import arrow_message
 from tideturn.pipeline.state import checksum, pack
-from tideturn.stages.messages import Parcel
-from tideturn.stages.model import Server
 
 SPARE_BYTES = 1 << 30
 TOKENS = [
@@ -49,18 +47,18 @@ def fuzz_records(n_trials, rng):
     rows = [row for row in messy_stream(1, 300) if isinstance(row, dict)]
     table = pa.table({"x": [1.5, None], "colour": pa.array(["c1", "c2"]).dictionary_encode(), "label": ["a", "b"]})
     samples, bundles = encoded(rows), [json.dumps(rows[-3:]).encode(), arrow_message(table)]
-    server = Server.create({"learner": "vfdt", "target": "label", "id": "count"}, 0, None)
-    server.serve(Parcel(0, list(range(302)), [None] * 302, [*samples, *bundles]))
+    stage = model_stage(learner="vfdt", id="count")
+    served(stage, [*samples, *bundles])
     cap_memory()
     n_rejected = 0
     for trial in range(n_trials):
         message = mutated(rng.choice(bundles if trial % 3 == 0 else samples), rng)
-        served = server.serve(Parcel(0, [0, 1], [None, None], [message, samples[0]]))
-        assert json.loads(served.predictions[-1])["offset"] == 1, message
-        assert len(served.predictions) > 1 or served.rejected[0].value == message, message
-        assert all(rejection.fault.code in REJECTION_CODES for rejection in served.rejected)
-        n_rejected += bool(served.rejected)
-    pack(server.state())
+        predictions, rejected = served(stage, [message, samples[0]])
+        assert json.loads(predictions[-1])["offset"] == 1, message
+        assert len(predictions) > 1 or rejected[0].value == message, message
+        assert all(rejection.fault.code in REJECTION_CODES for rejection in rejected)
+        n_rejected += bool(rejected)
+    pack(stage.pipeline.state())
     return n_rejected
 
 

@@ -10,13 +10,16 @@ from unittest import mock
 import numpy as np
 
 from tideturn.cli.main import main
+from tideturn.formats.decoder import JsonDecoder, Records
 from tideturn.learners.base import Shape
 from tideturn.learners.registry import create_learner
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.input.decoding import MessageReader
-from tideturn.pipeline.messages import event_lines, prediction_lines
+from tideturn.pipeline.messages import encode_lines, event_message, prediction_messages
+from tideturn.pipeline.pace import finished
 from tideturn.pipeline.spec import resolve
 from tideturn.pipeline.state import pack, unpack
+from tideturn.stages.model import ModelStage
 
 
 def encoded(records):
@@ -26,6 +29,10 @@ def encoded(records):
 def records_of(columns):
     names = [name for name in columns if name != "concept"]
     return [dict(zip(names, row, strict=True)) for row in zip(*(columns[n].tolist() for n in names), strict=True)]
+
+
+def as_published(messages):
+    return list(map(json.loads, encode_lines(messages).splitlines()))
 
 
 class Driver:
@@ -41,9 +48,10 @@ class Driver:
         offsets = offsets or range(self.pipeline.rows, self.pipeline.rows + len(records))
         batch = self.reader.read(encoded(records))
         outcome = self.pipeline.process(batch)
-        self.predictions += map(json.loads, prediction_lines(batch, outcome, self.partition, offsets).splitlines())
-        self.changes += map(json.loads, event_lines(outcome.changes, self.partition, offsets).splitlines())
-        self.clusters += map(json.loads, event_lines(outcome.clusters, self.partition, offsets).splitlines())
+        ids = batch.values_of(self.pipeline.spec.id) if self.pipeline.spec.id else None
+        self.predictions += as_published(prediction_messages(outcome, ids, self.partition, offsets))
+        for published, events in ((self.changes, outcome.changes), (self.clusters, outcome.clusters)):
+            published += as_published([event_message(fields, self.partition, offsets[row]) for row, fields in events])
         self.rejected += [(offsets[row], fault.code, fault.detail) for row, fault in outcome.rejected]
         return self
 
@@ -60,6 +68,18 @@ class Driver:
         """The same, without the counts of rows and rejections."""
         state = self.pipeline.state()
         return pack(state._replace(metadata=state.metadata["schema"]))[0]
+
+
+def served(stage, messages, first=0):
+    """What a model stage puts out for these messages: its predictions' values, and its rejections."""
+    records = Records(0, list(range(first, first + len(messages))), [None] * len(messages), encoded(messages))
+    outputs = [finished(stage.process(rows)) for rows in JsonDecoder(stage.pipeline.spec, True).decode(records)]
+    predictions = [value for output in outputs for value in output.predictions(stage.pipeline.spec.id)[1]]
+    return predictions, [rejection for output in outputs for rejection in output.rejected]
+
+
+def model_stage(**options):
+    return ModelStage(Pipeline(resolve({"target": "label"} | options)))
 
 
 def messy_stream(seed, n_rows, task=None):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from tideturn.errors import BadRecordError, ConfigError, DataError, StateError, TideturnError
 
 if TYPE_CHECKING:
-    from tideturn.api import Classifier, Clusterer, Regressor, load
+    from tideturn.api import Classifier, Clusterer, Regressor, backtest, load
 
 __all__ = [
     "BadRecordError",
@@ -16,6 +16,7 @@ __all__ = [
     "Regressor",
     "StateError",
     "TideturnError",
+    "backtest",
     "load",
 ]
 

@@ -16,12 +16,12 @@ from msgspec import Meta
 
 from tideturn.errors import ConfigError, unknown_name
 from tideturn.learners.registry import validated
-from tideturn.pipeline.input.times import seconds_in
 from tideturn.pipeline.spec import Spec, resolve
+from tideturn.pipeline.tasks.registry import task_type
 from tideturn.security import Broker, Security
-from tideturn.stages.joiner import DEFAULT_WAIT
-from tideturn.stages.messages import Routing
+from tideturn.stages.messages import Routing, check_routing
 from tideturn.topics import Role, Topics
+from tideturn.topology import Stage, Topology
 
 _ENVIRONMENT_PREFIX = "TIDETURN_"
 _TOPIC_NAME = r"[A-Za-z0-9._-]{1,249}"
@@ -64,42 +64,37 @@ class PipelineConfig:
     spec: Spec  # As a new model would have it.
     role: Role = "model"
 
-    @property
-    def routed_by(self) -> str:
-        return "group" if self.spec.group_by else self.routing.scope
-
-    @property
-    def is_routed(self) -> bool:
-        """Whether the models read an internal log rather than the input itself."""
-        return self.routing.joins or self.routed_by != "partition" or self.running.format != "json"
-
-    @property
-    def has_store(self) -> bool:
-        return self.role == "joiner" or (self.role == "model" and (self.routing.joins or bool(self.spec.group_by)))
+    @cached_property
+    def topology(self) -> Topology:
+        routing = self.routing
+        # A registry may answer differently in a replay, so its records are decoded once, by a router.
+        by_partition = "partition" if self.running.format != "json" else None
+        routed_by = "group" if self.spec.group_by else "global" if routing.scope == "global" else by_partition
+        return Topology(self.name, self.running.input, routing.labels, routed_by, routing.joins)
 
     @cached_property
+    def stage(self) -> Stage:
+        return self.topology.stages[self.role]
+
+    @property
     def topics(self) -> Topics:
-        topics = Topics.of(self.name, self.running.input, self.role, self.routed_by)
-        inputs = {"labels": self.routing.labels, "joiner": topics.merged, "model": self.is_routed and topics.routed}
-        return replace(topics, input=inputs.get(self.role) or topics.input)
+        return self.stage.topics
 
     @property
     def title(self) -> str:
         return self.name if self.role == "model" else f"{self.name}.{self.role}"
 
+    def outputs(self) -> dict[str, dict[str, str]]:
+        return self.topics.outputs(task_type(self.spec).has_listings)
+
     def topic_names(self) -> list[str]:
         """Every topic that any stage of the pipeline reads or writes."""
-        own = [(stage.topics.input, *stage.topics.state(stage.has_store)) for stage in self.stages()]
-        return list(dict.fromkeys(chain(self.topics.outputs(self.spec.task), *own)))
+        own = [(stage.topics.input, *stage.topics.state(stage.has_store)) for stage in self.topology.stages.values()]
+        return list(dict.fromkeys(chain(self.outputs(), *own, [self.topics.lessons] * self.routing.joins)))
 
     def stages(self) -> list["PipelineConfig"]:
-        """In the order in which records pass through them."""
-        wanted: dict[Role, Any] = {
-            "router": self.is_routed,
-            "labels": self.routing.labels,
-            "joiner": self.routing.joins,
-        }
-        return [*(replace(self, role=role) for role in wanted if wanted[role]), self]
+        """The model stage is the last."""
+        return [replace(self, role=role) for role in self.topology.stages]
 
 
 def load_config(path: Path) -> dict[str, PipelineConfig]:
@@ -173,17 +168,13 @@ def _check(config: PipelineConfig, routing_keys: Set[str]) -> None:
     for topic in filter(None, [running.input or " ", routing.labels]):
         if not re.fullmatch(_TOPIC_NAME, topic):
             raise ConfigError(f"{topic!r} is not a valid topic name")
-        if topic in config.topics.outputs("clustering") or topic.startswith(f"{config.topics.group}."):
+        if topic in config.topics.outputs(with_clusters=True) or topic.startswith(f"{config.topics.group}."):
             raise ConfigError(f"{topic!r} is one of the pipeline's own topics")
-    if spec.target is None and spec.task != "clustering":
+    if spec.target is None and task_type(spec).needs_target:
         raise ConfigError("`target` is missing: it names the field that holds the label")
     if routing.labels == running.input:
         raise ConfigError("for late labels on the input topic itself, leave `labels` out and set `label_wait`")
-    for key in sorted(routing_keys - {"scope"}) if not routing.joins else ():
-        raise ConfigError(f"`{key}` needs `labels` or `label_wait`")
-    for key in sorted(routing_keys & {"label_id", "label_field", "label_value"}) if not routing.labels else ():
-        raise ConfigError(f"`{key}` describes the records of a `labels` topic, and there is none")
-    seconds_in(routing.label_wait or DEFAULT_WAIT)
+    check_routing(routing, routing_keys)
     if spec.group_by and routing.scope == "global":
         raise ConfigError('`group_by` cannot go with scope = "global"')
     if (running.format == "avro") != bool(running.schema_registry):
@@ -191,8 +182,6 @@ def _check(config: PipelineConfig, routing_keys: Set[str]) -> None:
     if running.schema_registry and not re.fullmatch(_REGISTRY_ADDRESS, running.schema_registry):
         # The address is not shown, since it may hold a password.
         raise ConfigError("`schema_registry` must be http(s)://[user:password@]host, with the password percent-encoded")
-    if running.start_from and (spec.group_by or spec.task == "clustering"):
-        raise ConfigError("`start_from` cannot go with `group_by` or clustering")
 
 
 def _apply_environment(document: dict[str, Any], environment: Mapping[str, str]) -> None:

@@ -34,6 +34,10 @@ class StateError(TideturnError):
     """A model file or checkpoint that cannot be read."""
 
 
+class InputLostError(TideturnError):
+    """Records that a model needs are no longer in Kafka."""
+
+
 class BadRecordError(TideturnError, ValueError):
     """A record that is set aside whole. `code` is one of REJECTION_CODES, so that it can be counted."""
 

@@ -22,8 +22,9 @@ class Topics:
     changes: str  # Change events, as JSON.
     clusters: str  # The current clusters, as JSON, keyed by partition number or group.
     rejected: str  # The original bytes, with `rejection_headers`.
-    merged: str  # `Arrival`, from the routers to the joiner. One partition.
-    routed: str  # `Parcel`, to the models.
+    routed: str  # `Records`, from the routers to the models.
+    join: str  # `JoinRecord`, to the joiners, partitioned by id.
+    lessons: str  # `Lessons`, from the joiners to the models.
     group: str
     commits: str  # `Commit`, as JSON.
     changelog: str  # Checkpoint segments.
@@ -32,16 +33,15 @@ class Topics:
     @classmethod
     def of(cls, pipeline: str, input_topic: str, role: Role = "model", routed_by: str = "partition") -> "Topics":
         prefix = f"tideturn.{pipeline}"
-        group = prefix if role == "model" else f"{prefix}.{role}"
+        group = {"model": prefix, "joiner": f"{prefix}.joiners"}.get(role, f"{prefix}.{role}")
         outputs = {suffix: f"{pipeline}.{suffix}" for suffix in ("predictions", "changes", "clusters", "rejected")}
         own = {suffix: f"{group}.{suffix}" for suffix in ("commits", "changelog", "store")}
-        return cls(
-            input_topic, **outputs, **own, merged=f"{prefix}.merged", routed=f"{prefix}.by-{routed_by}", group=group
-        )
+        logs = {"routed": f"{prefix}.by-{routed_by}", "join": f"{prefix}.join", "lessons": f"{prefix}.lessons"}
+        return cls(input_topic, **outputs, **own, **logs, group=group)
 
-    def outputs(self, task: str) -> dict[str, dict[str, str]]:
+    def outputs(self, with_clusters: bool) -> dict[str, dict[str, str]]:
         """With their settings. They have as many partitions as the pipeline's sources."""
-        clusters = {self.clusters: _TABLE} if task == "clustering" else {}
+        clusters = {self.clusters: _TABLE} if with_clusters else {}
         return dict.fromkeys((self.predictions, self.changes, self.rejected), _LOG) | clusters
 
     def state(self, with_store: bool) -> dict[str, dict[str, str]]:
@@ -61,6 +61,7 @@ class Kept(msgspec.Struct, frozen=True):
     checkpoint: tuple[str, ...]
     time: float
     offset: int
+    format_version: int = 1  # In format 1, the groups' models were not kept with it.
 
 
 class LastChange(msgspec.Struct, frozen=True):
@@ -93,17 +94,22 @@ class Commit(msgspec.Struct, frozen=True, kw_only=True):
     epoch: int = 0  # Fresh starts so far. The store's keys begin with it.
     checkpoint: tuple[str, ...] = ()  # The table keys of the checkpoint's index; none for a new model.
     replay_from: int | None = None  # The input offset that follows the checkpoint; None is the earliest.
-    watermark: int | None = None  # Outputs exist for all input offsets below this.
-    # What a replay from the checkpoint to the watermark must reproduce.
+    # Outputs exist for all input offsets below this.
+    committed_offset: int | None = msgspec.field(default=None, name="watermark")
+    # A model with late labels has a second input. It logs how the two were interleaved, so that a replay is exact.
+    lessons_from: int | None = None  # The offset in `lessons` that follows the checkpoint; None is the earliest.
+    cuts: tuple[tuple[int, int], ...] = ()  # Since then: at each input offset, the lessons up to an offset were taken.
+    # What a replay from the checkpoint must reproduce.
     rows: int = 0
     digest: str = ""
     history: tuple[Kept, ...] = ()  # The latest first.
     progress: Progress = Progress()
     topic_ids: dict[str, str] = {}  # Of the input and the state's topics, by name, as they were when this was written.
     gaps_below: int = 0  # Input that compaction has removed below this offset was gone at the start, or was let go.
-    # Orders, which the owner carries out at the watermark.
+    # Orders, which the owner carries out at the committed offset.
     freeze: bool | None = None
     roll_back_to: Kept | None = None
+    forget_rows_before: int | None = None  # For a joiner: the epoch with which the models have started afresh.
 
 
 def rejection_headers(**headers: object) -> list[tuple[str, bytes]]:

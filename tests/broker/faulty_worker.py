@@ -10,7 +10,7 @@ from aiokafka import AIOKafkaProducer
 from tideturn.agents.kafka.transactions import Transactions
 from tideturn.agents.monitoring import status
 from tideturn.agents.partition import Partition
-from tideturn.agents.processors import ModelProcessor
+from tideturn.agents.processors.model import ModelProcessor
 from tideturn.agents.state.checkpoints import Checkpoints
 from tideturn.cli.main import main
 

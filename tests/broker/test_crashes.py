@@ -12,7 +12,8 @@ from tests.kit import Driver, command, messy_stream, records_of
 from tideturn.devkafka.broker import HOST, free_port, local_broker
 from tideturn.generators import Stream
 from tideturn.learners.registry import LEARNERS
-from tideturn.pipeline.core import warm_up
+from tideturn.pipeline.spec import resolve
+from tideturn.pipeline.warm_up import warm_up
 
 RECORDS = messy_stream(7, 40_000)
 
@@ -51,7 +52,7 @@ def test_every_learner_survives_kill_9_and_a_lost_disk(site):
     site.create_input()
     for task, names in LEARNERS.items():
         for name in names:
-            warm_up({"task": task, "learner": name})  # On a new machine, all of them take minutes to compile.
+            warm_up(resolve({"task": task, "learner": name}))  # On a new machine, all of them take minutes to compile.
             site.add_pipeline(f"{site.name}-{task}-{name}", 3, task=task, learner=name)
     records = [  # Numbers as labels suit every task.
         r | {"label": {"a": 1, "b": 2}.get(r["label"], 3)} if isinstance(r, dict) and "label" in r else r

@@ -6,8 +6,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.broker.site import wait_for
 from tests.kit import Driver, command, messy_stream
-from tideturn.agents.monitoring.model_metrics import MAX_CLASSES
 from tideturn.devkafka.broker import HOST, free_port
+from tideturn.pipeline.tasks.class_metrics import MAX_CLASSES_SHOWN
 
 
 def fetch(port, path):
@@ -60,7 +60,7 @@ def test_a_moved_partition_leaves_no_series_and_values_make_few(site):
     ports = [free_port()]
     site.start("a", options=["--metrics-port", ports[0]])
     wait_for(lambda: total(ports[0], "rows_total") == 1200)
-    assert len(samples(ports[0], "class_rows_total")) == 2 * (MAX_CLASSES + 1)
+    assert len(samples(ports[0], "class_rows_total")) == 2 * (MAX_CLASSES_SHOWN + 1)
     assert total(ports[0], "class_rows_total") == 1200 and len(fetch(ports[0], "/metrics")[1].splitlines()) < 1600
     ports.append(free_port())
     site.start("b", options=["--metrics-port", ports[1]])

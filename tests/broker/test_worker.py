@@ -14,7 +14,7 @@ from river import datasets
 import tideturn
 from tests.broker.site import wait_for
 from tests.kit import Driver, command, encoded, json_lines, messy_stream
-from tideturn.cli import broker as local_kafka
+from tideturn.devkafka import broker as local_kafka
 
 RECORDS = messy_stream(8, 6000)
 

@@ -20,11 +20,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import tideturn
-from tests.kit import Driver, command, json_lines
+from tests.kit import Driver, command, json_lines, model_stage, served
 from tideturn.formats.bundles import arrow_message
 from tideturn.formats.files import RowFile
-from tideturn.stages.messages import Parcel
-from tideturn.stages.model import Server
 
 N_ROWS = 300
 RNG = np.random.default_rng(0)
@@ -147,8 +145,7 @@ def test_arrows_types_are_read_alike_from_files_by_feed_in_bundles_and_in_python
     pq.write_table(table, tmp_path / "in")
     assert evaluated(tmp_path / "in") == expected
     assert on_a_topic([message for part in RowFile(tmp_path / "in").messages() for message in part]) == expected
-    server = Server.create({"learner": "linear", "target": "label"}, 0, None)
-    (answer,) = server.serve(Parcel(0, [0], [None], [arrow_message(table)])).predictions
+    (answer,), _ = served(model_stage(learner="linear"), [arrow_message(table)])
     assert pa.ipc.open_stream(answer).read_all()["prediction"].to_pylist() == predictions
     for data in (table, table.to_pandas(types_mapper=pd.ArrowDtype)):
         model = tideturn.Classifier("linear", target="label")
@@ -168,13 +165,11 @@ class NoPandas:
 sys.meta_path.insert(0, NoPandas())
 import pyarrow as pa
 from tideturn.formats.bundles import arrow_message
-from tideturn.stages.messages import Parcel
-from tideturn.stages.model import Server
+from tests.kit import model_stage, served
 kinds = {"at": pa.timestamp("ns"), "id": pa.time64("ns"), "took": pa.duration("ns")}
 table = pa.table({name: pa.array([1_700_000_000_001], kind) for name, kind in kinds.items()})
-server = Server.create({"learner": "vfdt", "target": "label", "time": "at", "id": "id"}, 0, None)
-served = server.serve(Parcel(0, [0], [None], [arrow_message(table)]))
-assert served.predictions and not served.rejected, served.rejected
+predictions, rejected = served(model_stage(learner="vfdt", time="at", id="id"), [arrow_message(table)])
+assert predictions and not rejected, rejected
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -53,7 +53,7 @@ def test_saving_and_loading_at_any_row_changes_no_bit(options, seed, cuts):
 def test_row_by_row_with_queries_between_changes_no_bit(options):
     records, single = messy_stream(1, N_ROWS, options["task"]), Driver(**options)
     for record, query in zip(records, reversed(encoded(records)), strict=True):
-        single.pipeline.process(single.reader.read([query]), learning=False)
+        single.pipeline.predict(single.reader.read([query]))
         single.send([record])
     assert_same_run(single, Driver(**options).send(records))
 
@@ -87,7 +87,7 @@ def test_every_setting_is_described(options):
 
 
 def test_one_dict_at_a_time_in_python_changes_no_bit(options):
-    """This is the way of the tapes. The second half has no news, so that they run on until a kernel stops them."""
+    """The second half has no new field or category, so that its rows take the short way."""
     records = [r for r in messy_stream(6, N_ROWS, options["task"]) if isinstance(r, dict) and r.get("x") != "oops"]
     records += [r for r in records if "token" not in r] * 3
     expected, kind = Driver(**options).send(records), MODELS[options["task"]]

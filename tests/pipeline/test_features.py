@@ -14,13 +14,13 @@ from tideturn.generators import Stream
 def features_seen(records, **options):
     """What the learner is given, by name."""
     driver, seen = Driver(learner="linear", **options), []
-    learn = driver.pipeline.task.learn
+    learn = driver.pipeline.task.process
 
     def spy(rows, *arguments, **keywords):
         seen.extend(dict(zip(driver.pipeline.schema.features, row, strict=True)) for row in rows.features.tolist())
         return learn(rows, *arguments, **keywords)
 
-    driver.pipeline.task.learn = spy
+    driver.pipeline.task.process = spy
     driver.send(records[:1]).send(records[1:])
     return pd.DataFrame(seen), driver
 
@@ -118,7 +118,7 @@ def test_waiting_rows_and_running_transforms_ignore_batches_queries_and_saves(op
     records, split = messy_stream(6, 2000, options.get("task")), Driver(**options)
     for first in range(0, len(records), 61):
         split.save_and_load()
-        split.pipeline.process(split.reader.read(encoded(records[:5])), learning=False)
+        split.pipeline.predict(split.reader.read(encoded(records[:5])))
         split.send(records[first : first + 61])
     whole = Driver(**options).send(records)
     assert (split.predictions, split.changes, split.fingerprint()) == (

@@ -13,7 +13,7 @@ from tests.kit import Driver, encoded, messy_stream
 from tests.released import RELEASED_LEARNERS
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.input.decoding import MessageReader
-from tideturn.pipeline.messages import prediction_lines
+from tideturn.pipeline.messages import encode_lines, prediction_messages
 from tideturn.pipeline.state import read_model_file, write_model_file
 
 FOLDER = Path(__file__).with_name("format-1")
@@ -23,7 +23,7 @@ N_ROWS = 300
 
 def answers(pipeline):
     batch = MessageReader(pipeline.spec).read(encoded(QUERIES))
-    lines = prediction_lines(batch, pipeline.process(batch, learning=False), 0, range(len(QUERIES)))
+    lines = encode_lines(prediction_messages(pipeline.predict(batch), None, 0, range(len(QUERIES))))
     return [json.loads(line)["prediction"] for line in lines.splitlines()]
 
 

@@ -11,8 +11,10 @@ import faust.auth
 import mode
 from aiokafka.errors import KafkaError
 
-from tideturn.agents.kafka.clients import TokenFile, open_admin, open_producer, prepare_topics
-from tideturn.agents.kafka.internals import BulkTransport, Fetch, FetchSchema
+from tideturn.agents.kafka.admin import prepare_topics
+from tideturn.agents.kafka.clients import TokenFile, open_admin, open_producer
+from tideturn.agents.kafka.fetches import Fetch
+from tideturn.agents.kafka.internals import BulkTransport, FetchSchema, refresh_metadata
 from tideturn.agents.kafka.topic_ids import TopicWatch
 from tideturn.agents.kafka.transactions import refuse_taken_name
 from tideturn.agents.monitoring.status import PartitionStatus, StageStatus
@@ -139,8 +141,7 @@ class PipelineApp:
         if inputs - changelogs:
             # The input has gained partitions. Growing the changelog brings a rebalance that pairs them up.
             await prepare_stage(self.config)
-            producer: Any = self._app.producer
-            await producer._producer.client.force_metadata_update()
+            await refresh_metadata(self._app)
 
     async def _on_revoked(self, *_: Any, **__: Any) -> None:
         await self._close_partitions()
@@ -157,7 +158,7 @@ def _new_faust_app(config: PipelineConfig, data_dir: Path) -> Any:
         broker=[f"kafka://{address}" for address in config.broker.addresses],
         broker_credentials=_faust_credentials(config.broker),
         store="rocksdb://",
-        datadir=data_dir / config.title,
+        datadir=data_dir / config.topics.group.removeprefix("tideturn."),
         env={},  # Otherwise variables such as BROKER_URL and APP_VERSION would override these arguments.
         web_enabled=False,
         topic_allow_declare=False,

@@ -15,29 +15,40 @@ from aiokafka.errors import KafkaError
 
 from tideturn.agents.app import FaustFailedError, PipelineApp, prepare_stage
 from tideturn.agents.kafka.clients import UnreachableError
+from tideturn.agents.kafka.internals import check_internals
 from tideturn.agents.kafka.topic_ids import TopicLostError, TopicWatch
 from tideturn.agents.monitoring.endpoint import serving
 from tideturn.agents.monitoring.status import StageStatus
-from tideturn.agents.session import InputLostError
+from tideturn.agents.upgrade import upgrade
 from tideturn.config import PipelineConfig
-from tideturn.errors import ConfigError, CrashError, StateError, TideturnError
-from tideturn.pipeline.core import warm_up
+from tideturn.errors import ConfigError, CrashError, InputLostError, StateError, TideturnError
+from tideturn.pipeline.warm_up import warm_up
 
 log = logging.getLogger(__name__)
 
 _RESTART_SECONDS = 5.0
 
 
-async def run_worker(configs: Collection[PipelineConfig], data_dir: Path, endpoint: tuple[str, int] | None) -> None:
-    """Whatever goes wrong in one pipeline, the others go on."""
+async def run_worker(
+    configs: Collection[PipelineConfig], data_dir: Path, endpoint: tuple[str, int] | None, roles: Collection[str] = ()
+) -> None:
+    """Whatever goes wrong in one pipeline, the others go on. With `roles`, only those stages are run."""
+    check_internals()
     own_dir, lock = _claim_directory(data_dir)
-    pipelines = [_RunningPipeline(config, own_dir, is_read=bool(endpoint)) for config in configs]
+    pipelines = [_RunningPipeline(config, own_dir, bool(endpoint), roles) for config in configs]
     stages = [stage for pipeline in pipelines for stage in pipeline.stages]
     with lock, serving(stages, *endpoint) if endpoint else nullcontext():
         for pipeline in pipelines:
             await pipeline.prepare()
+        if len(pipelines) == 1 and isinstance(failure := pipelines[0].failure, TideturnError):
+            raise TideturnError(_with_way_out(failure, pipelines[0].name))
+        for pipeline in pipelines:
+            if pipeline.failure:
+                pipeline.fail(pipeline.failure)
         gc.freeze()  # The collector need never look at all that has been imported.
-        tasks = [asyncio.create_task(pipeline.run()) for pipeline in pipelines if not pipeline.failure]
+        tasks = [
+            asyncio.create_task(pipeline.run()) for pipeline in pipelines if pipeline.stages and not pipeline.failure
+        ]
 
         def stop() -> None:
             for task in tasks:
@@ -57,30 +68,37 @@ async def run_worker(configs: Collection[PipelineConfig], data_dir: Path, endpoi
 class _RunningPipeline:
     """All the stages of one pipeline, which stop together."""
 
-    def __init__(self, config: PipelineConfig, data_dir: Path, is_read: bool) -> None:
+    def __init__(self, config: PipelineConfig, data_dir: Path, is_read: bool, roles: Collection[str]) -> None:
         self.name, self._config, self._data_dir = config.name, config, data_dir
-        self.stages = [StageStatus(stage, is_read) for stage in config.stages()]
+        self.stages = [StageStatus(stage, is_read) for stage in config.stages() if stage.role in roles or not roles]
         self.failure: Exception | None = None
 
     async def prepare(self) -> None:
         """This comes before any pipeline runs, since compiling holds the GIL for longer than a group's timeout."""
         try:
-            for stage in self.stages:
-                await prepare_stage(stage.config)
-            warm_up(self._config.options)
+            for stage in self._config.stages():
+                await prepare_stage(stage)
+            warm_up(self._config.spec)
         except UnreachableError:
             raise  # All pipelines share the cluster.
         except Exception as error:
-            self._fail(error)
+            self.failure = error
 
     async def run(self) -> None:
+        try:
+            await upgrade(self._config)
+            await self._run_stages()
+        except Exception as error:
+            self.fail(error)
+
+    async def _run_stages(self) -> None:
         watch = TopicWatch(self._config)
         tasks = [asyncio.create_task(job) for job in (watch.run(), *(self._run_stage(s, watch) for s in self.stages))]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         except Exception as error:
-            self._fail(error)
+            self.fail(error)  # At once, since closing the stages takes a while.
         finally:
             for task in tasks[1:]:
                 task.cancel()
@@ -96,7 +114,7 @@ class _RunningPipeline:
                 log.error("%s is starting again after %r", stage.config.title, error, extra={"pipeline": self.name})
                 await asyncio.sleep(_RESTART_SECONDS)
 
-    def _fail(self, error: Exception) -> None:
+    def fail(self, error: Exception) -> None:
         self.failure = error
         for stage in self.stages:
             stage.has_stopped = True

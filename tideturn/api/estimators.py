@@ -14,7 +14,7 @@ from tideturn.learners.clustering.base import NOISE
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.features.encoding import key_of
 from tideturn.pipeline.input.cells import is_missing
-from tideturn.pipeline.state import read_model_file
+from tideturn.pipeline.state import State, read_model_file
 from tideturn.pipeline.tasks.classification import ClassAnswers
 from tideturn.pipeline.tasks.clustering.task import Clustering
 
@@ -176,8 +176,11 @@ def _joined(parts: Iterable[NDArray[Any]], dtype: type) -> NDArray[Any]:
 
 def load(path: str | os.PathLike[str], learner: str | None = None) -> Any:
     """The model in a file written by `save` or by a command's `--save`. A learner of your own must be named."""
-    state = read_model_file(Path(path))
-    pipeline = Pipeline.restore(state, {"learner": learner} if learner else {})
+    return estimator_for(read_model_file(Path(path)), learner)
+
+
+def estimator_for(state: State, learner: str | None) -> Any:
+    pipeline = Pipeline.restore(state, {"late_labels": False} | ({"learner": learner} if learner else {}))
     kind = next(kind for kind in Model.__subclasses__() if kind._task == pipeline.spec.task)
     model = kind.__new__(kind)
     model._adopt_stored(pipeline, state)

@@ -57,7 +57,7 @@ def _sources(pipeline: Pipeline) -> list[str]:
     """The fields of the input that the features come from."""
     spec = pipeline.spec
     deriving, lags = {spec.time, *spec.features}, spec.lag_fields
-    features = [name for name in pipeline.schema.features if name not in lags]
+    features = [name for name in pipeline.schema.features if name not in lags and pipeline.schema.is_read(name)]
     sources = [stem if (stem := name.rpartition(":")[0]) in deriving else name for name in features]
     return list(dict.fromkeys(sources))
 

@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from tideturn.api.compatibility import Compatible
 from tideturn.api.matching import are_names, check_keys, match_columns
 from tideturn.api.tables import Rows, Table, as_labels, as_table
-from tideturn.errors import BadRecordError, DataError
+from tideturn.errors import BadRecordError, ConfigError, DataError
 from tideturn.pipeline.core import Pipeline
+from tideturn.pipeline.features.rows import Use
 from tideturn.pipeline.input.columns import ColumnReader
 from tideturn.pipeline.input.times import FormatSurvey
 from tideturn.pipeline.one_row import RowRunner
@@ -27,6 +28,15 @@ _ROWS_PER_BATCH = 16_384
 _KEYS_CHECKED = 100  # Of a list of dicts, this many rows' keys are compared with the model's fields.
 
 
+def spec_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Keyword arguments as pipeline keys. Those that are none are taken for the learner's settings."""
+    settings = {key: value.item() if isinstance(value, np.generic) else value for key, value in arguments.items()}
+    options = {key: settings.pop(key) for key in Spec.__struct_fields__ if key in settings}
+    for key in {"class_weights", "thresholds"} & options.keys():
+        options[key] = {str(label): float(value) for label, value in options[key].items()}
+    return options | {"settings": options.get("settings", {}) | settings}
+
+
 class Model(Compatible):
     """Any thread may call any method. Calls on one model take turns, since they share its working memory."""
 
@@ -35,13 +45,10 @@ class Model(Compatible):
     def __init__(self, learner: str = "auto", **settings: Any) -> None:
         """`settings` are the learner's, and the pipeline keys that concern fields, such as `categorical`."""
         self._parameters = {"learner": learner} | settings
-        settings = {key: value.item() if isinstance(value, np.generic) else value for key, value in settings.items()}
-        options = {key: settings.pop(key) for key in Spec.__struct_fields__ if key in settings}
-        for key in {"class_weights", "thresholds"} & options.keys():
-            options[key] = {str(label): float(value) for label, value in options[key].items()}
-        settings = options.get("settings", {}) | settings
+        if late := sorted({"late_labels", "labels", "label_wait", "default_label"} & settings.keys()):
+            raise ConfigError(f"`{late[0]}` is for a worker or `backtest`. Here, learn a row when its label comes.")
         self._lock = threading.RLock()
-        self._adopt(Pipeline(resolve(options | {"task": self._task, "learner": learner, "settings": settings})))
+        self._adopt(Pipeline(resolve(spec_options(settings) | {"task": self._task, "learner": learner})))
 
     def _adopt(self, pipeline: Pipeline, columns: list[str] | None = None) -> None:
         self._pipeline, self._columns = pipeline, columns  # Those of the latest table that was learned.
@@ -58,9 +65,7 @@ class Model(Compatible):
 
     @changes.setter
     def changes(self, events: list[dict[str, Any]]) -> None:
-        with self._lock:
-            self._rows.forget()  # A tape leaves them as they are.
-            self._rows.changes = events
+        self._rows.changes = events
 
     @property
     def n_features_in_(self) -> int:
@@ -80,10 +85,7 @@ class Model(Compatible):
         with self._lock:
             if self._label_age:
                 self._label_age.end_queries()
-            if stop := self._rows.learn(x, y):
-                self._rows.go_on(x, y, True, stop)
-            else:
-                self._pipeline.rows += 1
+            self._rows.run(x, y, self._pipeline.stream_use)
 
     def partial_fit(self, X: Any, y: Any = None, classes: Any = None) -> Self:
         """Learn the rows in order. `classes` is scikit-learn's argument, and is not needed."""
@@ -154,10 +156,9 @@ class Model(Compatible):
 
     def _ask(self, x: Any) -> Any:
         """One row's answer. The caller holds the lock, since the next call writes over it."""
-        rows = self._rows
         if self._label_age:
             self._label_age.begin_query(x.copy() if type(x) is dict else x)
-        return rows.go_on(x, None, False, stop) if (stop := rows.predict(x, None)) else rows.answer
+        return self._rows.run(x, None, Use.QUERY)
 
     def _check_keys(self, x: Any) -> None:
         if self._columns is not None:
@@ -206,7 +207,6 @@ class Model(Compatible):
     def _run(
         self, table: Table, labels: NDArray[Any], order: NDArray[np.int64] | None, reader: ColumnReader, learning: bool
     ) -> list[Any]:
-        self._rows.forget()
         answers: list[Any] = []
         for first in range(0, len(table), _ROWS_PER_BATCH):
             part = slice(first, min(first + _ROWS_PER_BATCH, len(table)))
@@ -214,7 +214,7 @@ class Model(Compatible):
             batch = table.batch(rows, labels[rows], reader)
             if self._label_age and not learning and not first:
                 self._label_age.begin_query((len(table), xxhash.xxh3_64_intdigest(batch.cells.data)))
-            outcome = self._pipeline.process(batch, learning=learning, strict=True)
+            outcome = self._pipeline.process(batch, strict=True) if learning else self._pipeline.predict(batch)
             self._rows.changes += [fields for _, fields in outcome.changes]
             for position, fault in outcome.rejected:
                 row = first + position if order is None else order[first + position]

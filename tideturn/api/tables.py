@@ -4,6 +4,7 @@ import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,8 @@ class Table(ABC):
         return len(self._data)
 
     @abstractmethod
-    def batch(self, rows: Rows, labels: NDArray[Any], reader: ColumnReader) -> Batch: ...
+    def batch(self, rows: Rows, labels: NDArray[Any] | None, reader: ColumnReader) -> Batch:
+        """Without `labels`, the table holds its own."""
 
     @abstractmethod
     def values(self, name: str) -> Any:
@@ -38,9 +40,10 @@ class Table(ABC):
 
 
 class _Records(Table):
-    def batch(self, rows: Rows, labels: NDArray[Any], reader: ColumnReader) -> Batch:
+    def batch(self, rows: Rows, labels: NDArray[Any] | None, reader: ColumnReader) -> Batch:
         records = self._data[rows] if isinstance(rows, slice) else map(self._data.__getitem__, rows.tolist())
-        return reader.records.read(list(records), list(labels) if labels.dtype.kind in "Mm" else labels.tolist())
+        listed = None if labels is None else list(labels) if labels.dtype.kind in "Mm" else labels.tolist()
+        return reader.records.read(list(records), listed)
 
     def values(self, name: str) -> Any:
         return (field_of(record, name) for record in self._data if isinstance(record, dict))
@@ -60,12 +63,13 @@ class _Matrix(Table):
     def __len__(self) -> int:
         return int(self._data.shape[0])
 
-    def batch(self, rows: Rows, labels: NDArray[Any], reader: ColumnReader) -> Batch:
+    def batch(self, rows: Rows, labels: NDArray[Any] | None, reader: ColumnReader) -> Batch:
         part = self._data[rows]
-        try:
-            return reader.read_matrix(part.toarray() if hasattr(part, "toarray") else part, labels, self.names)
-        except (NestedValue, OverflowError):
-            return reader.read_table(len(part), dict(zip(self.names, part.T, strict=True)), labels)
+        part = part.toarray() if hasattr(part, "toarray") else part
+        with suppress(NestedValue, OverflowError):
+            if labels is not None:
+                return reader.read_matrix(part, labels, self.names)
+        return reader.read_table(len(part), dict(zip(self.names, part.T, strict=True)), labels)
 
     def values(self, name: str) -> Any:
         return self._data[:, self.names.index(name)] if name in self.names else ()
@@ -80,9 +84,9 @@ class _Frame(Table):
         self._columns = list(map(_frame_column, series))
         self._are_categories = [str(column.dtype).startswith(("category", "dictionary")) for column in series]
 
-    def batch(self, rows: Rows, labels: NDArray[Any], reader: ColumnReader) -> Batch:
+    def batch(self, rows: Rows, labels: NDArray[Any] | None, reader: ColumnReader) -> Batch:
         parts = {name: _part(column, rows) for name, column in zip(self.names, self._columns, strict=True)}
-        batch = reader.read_table(len(labels), parts, labels)
+        batch = reader.read_table(len(range(len(self))[rows] if isinstance(rows, slice) else rows), parts, labels)
         batch.categorical = [name for name, is_so in zip(self.names, self._are_categories, strict=True) if is_so]
         return batch
 
@@ -99,7 +103,7 @@ class _Arrow(Table):
         super().__init__(without_index(pa.table(data), named_fields))
         self.names: list[str] = self._data.schema.names
 
-    def batch(self, rows: Rows, labels: NDArray[Any], reader: ColumnReader) -> Batch:
+    def batch(self, rows: Rows, labels: NDArray[Any] | None, reader: ColumnReader) -> Batch:
         import pyarrow as pa
 
         part = self._data[rows] if isinstance(rows, slice) else self._data.take(rows)

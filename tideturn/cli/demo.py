@@ -15,7 +15,8 @@ from typing import Any
 import msgspec
 from aiokafka import TopicPartition
 
-from tideturn.agents.kafka.clients import describe_topics, offset_range, open_admin, open_reader, read_range
+from tideturn.agents.kafka.admin import describe_topics
+from tideturn.agents.kafka.clients import offset_range, open_admin, open_reader, read_range
 from tideturn.cli.display.console import err, out, percent, run_with_kafka
 from tideturn.cli.display.live import LiveView
 from tideturn.cli.display.summary import describe_change
@@ -123,7 +124,7 @@ async def _delete_topics(broker: Broker, topics: Topics) -> None:
     async with open_admin(broker) as admin:
         await admin.delete_topics(
             list(
-                {topics.input, *topics.outputs("classification"), *topics.state(False)}
+                {topics.input, *topics.outputs(with_clusters=False), *topics.state(False)}
                 & set(await describe_topics(admin))
             )
         )

@@ -1,79 +1,101 @@
-"""Replaying a file through a pipeline, with no broker."""
+"""From the options of `evaluate` and `cluster` to a printed report."""
 
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tideturn.backtesting.history import History
-from tideturn.cli.results import Results
-from tideturn.errors import ConfigError, unknown_name
-from tideturn.formats.files import RowFile
-from tideturn.learners.registry import learner_type
-from tideturn.pipeline.core import Pipeline
-from tideturn.pipeline.input.batch import Batch
+import msgspec
+
+from tideturn.backtesting.runner import Backtest
+from tideturn.cli.display.console import announce_compiling
+from tideturn.cli.display.summary import print_comparison, print_report
+from tideturn.cli.results import Outputs, Results
+from tideturn.config import load_pipeline_config, typed_value
+from tideturn.errors import ConfigError
+from tideturn.formats.files import RowFile, as_sent
+from tideturn.learners.registry import validated
 from tideturn.pipeline.input.times import seconds_in
-from tideturn.pipeline.messages import event_lines, prediction_lines
-from tideturn.pipeline.spec import FREE_ON_LOADING, resolve
-from tideturn.pipeline.state import read_model_file, state_bytes
+from tideturn.pipeline.spec import Spec
+from tideturn.pipeline.state import read_model_file
+from tideturn.stages.messages import Routing, check_routing
 
 
-def open_pipelines(options: dict[str, Any], learners: Sequence[str], load: Path | None) -> list[Pipeline]:
-    """A pipeline for each learner. In a comparison, each takes those of the settings that it has."""
-    if len(learners) < 2:
-        options = options | ({"learner": learners[0]} if learners else {})
-        return [
-            Pipeline.restore(read_model_file(load), options, FREE_ON_LOADING) if load else Pipeline(resolve(options))
-        ]
-    settings = options.get("settings", {})
-    defaults = [resolve(options | {"learner": name, "settings": {}}) for name in learners]
-    keys = [learner_type(spec.task, spec.learner).settings_type.__struct_fields__ for spec in defaults]
-    known = dict.fromkeys(key for each in keys for key in each)
-    for key in settings.keys() - known.keys():
-        raise unknown_name("setting", key, known)
-    own = [{key: settings[key] for key in settings if key in each} for each in keys]
-    return [
-        Pipeline(resolve(options | {"learner": name, "settings": s})) for name, s in zip(learners, own, strict=True)
-    ]
+def pipeline_options(
+    given: dict[str, Any], settings: list[str], config: Path | None, name: str | None
+) -> tuple[dict[str, Any], Routing]:
+    """The config's keys, overridden by those on the command line."""
+    if name and not config:
+        raise ConfigError("--pipeline needs --config")
+    options: dict[str, Any] = {}
+    if config:
+        pipeline = load_pipeline_config(config, name)
+        options = pipeline.options | msgspec.structs.asdict(pipeline.routing) | {"labels": None}
+        options["start_from"] = pipeline.running.start_from
+    options |= {key: value for key, value in given.items() if value}
+    for setting in settings:
+        key, equals, value = map(str.strip, setting.partition("="))
+        if not equals:
+            raise ConfigError(f"--set takes KEY=VALUE, not {setting!r}")
+        if key in (*Spec.__struct_fields__, *Routing.__struct_fields__):
+            options[key] = as_sent(value) if key in ("default_label", "label_value") else typed_value(key, value)
+        else:
+            options["settings"] = options.get("settings", {}) | {key: value}
+    keys = {key: options.pop(key) for key in Routing.__struct_fields__ if key in options}
+    routing = validated(keys, Routing, "key")
+    check_routing(routing, () if config else keys)
+    return options, routing
 
 
-def horizon_query(pipeline: Pipeline, horizon: str | None) -> dict[str, Any]:
+def evaluate_and_print(
+    files: list[RowFile],
+    options: dict[str, Any],
+    routing: Routing,
+    learners: list[str],
+    horizon: str | None,
+    load: Path | None,
+    outputs: Outputs,
+    as_json: bool,
+) -> None:
+    """`files` are the rows and, perhaps, their late labels."""
+    start_from = options.pop("start_from", None)
+    load = load or (start_from and Path(start_from))
+    if len(learners) > 1 and (outputs.predictions or outputs.changes or outputs.save or load):
+        raise ConfigError("--predictions, --changes, --save and --load take a single --learner")
+    trained = read_model_file(load) if load else None
+    task = options.get("task") or (trained.metadata["spec"]["task"] if trained else Spec().task)
+    if horizon and task != "clustering":
+        options["horizon"], horizon = horizon, None
+    announce_compiling()
+    with Backtest(files[0], options, routing, learners, trained) as backtest, Results(outputs) as results:
+        pipeline = backtest.pipelines[0]
+        query = horizon_query(pipeline.spec, horizon)
+        for output in backtest.run(files[1] if files[1:] else None, bool(outputs.report)):
+            if isinstance(output, list):
+                results.add_rejections("Label", output, 0)
+            else:
+                results.add_rejections("Row", output.rejected, backtest.first_row)
+                results.add_changes([change.message for change in output.changes])
+                if outputs.predictions:
+                    results.add_predictions(output.messages(pipeline.spec.id))
+        reports = backtest.reports(**query)
+        results.finish(pipeline, backtest.warnings())
+    if outputs.report:
+        from tideturn.cli.display.report.page import write_report
+
+        write_report(outputs.report, files[0].name, reports, backtest.histories, results.changes)
+    if as_json:
+        print(msgspec.json.encode(reports[0] if len(reports) == 1 else {"learners": reports}).decode())
+    elif len(reports) == 1:
+        print_report(reports[0], results.first_changes)
+    else:
+        print_comparison(reports)
+
+
+def horizon_query(spec: Spec, horizon: str | None) -> dict[str, Any]:
     """The arguments for `Pipeline.report`, checked before any work is done."""
     if horizon is None:
         return {}
-    if pipeline.spec.learner != "clustream":
-        raise ConfigError(f"only clustream can answer for a horizon, and this is {pipeline.spec.learner}")
-    if not horizon.isdigit() and seconds_in(horizon) and not pipeline.spec.time:
+    if spec.learner != "clustream":
+        raise ConfigError(f"only clustream can answer for a horizon, and this is {spec.learner}")
+    if not horizon.isdigit() and seconds_in(horizon) and not spec.time:
         raise ConfigError("a horizon can be a duration only if the pipeline has a time field (--time)")
     return {"horizon": horizon}
-
-
-def replay(
-    pipelines: Sequence[Pipeline], file: RowFile, results: Results, query: dict[str, Any]
-) -> tuple[list[dict[str, Any]], list[History]]:
-    """One pass over a file, and each pipeline's report. The results are the first pipeline's."""
-    pipeline, *others = pipelines
-    histories = [History(each, each.task.totals()) for each in pipelines if results.outputs.report]
-    first_row, n_accepted = pipeline.rows, 0
-    batches = file.batches(pipeline.spec, list(pipeline.schema.features))
-    for batch in _cut_where_due(batches, histories[0]) if histories else batches:
-        offsets = range(pipeline.rows, pipeline.rows + len(batch))
-        outcome = pipeline.process(batch)
-        n_accepted += sum(len(answers) for _, answers in outcome.answers)
-        results.add_rejections("Row", [(offsets[row] - first_row, fault) for row, fault in outcome.rejected])
-        if results.outputs.predictions:
-            results.add_predictions(prediction_lines(batch, outcome, 0, offsets))
-        results.add_changes(event_lines(outcome.changes, 0, offsets))
-        for other in others:
-            other.process(batch)
-        for history in histories:
-            history.note(history.pipeline.task.totals())
-    results.finish(pipeline, n_accepted, pipeline.target_problem())
-    return [each.report(**query) | {"state_bytes": state_bytes(each.state())} for each in pipelines], histories
-
-
-def _cut_where_due(batches: Iterator[Batch], history: History) -> Iterator[Batch]:
-    for batch in batches:
-        first = 0
-        while rows := range(first, min(len(batch), first + history.rows_until_due)):
-            yield batch.take(rows)
-            first = rows.stop

@@ -11,6 +11,7 @@ from tideturn.cli.display.summary import clusters_table, print_report, table
 from tideturn.cli.evaluate import horizon_query
 from tideturn.config import load_pipeline_config
 from tideturn.pipeline.core import Pipeline
+from tideturn.pipeline.groups.export import pipeline_of_group, scores_of_group
 from tideturn.pipeline.state import read_model_file
 from tideturn.pipeline.tasks.clustering.merging import merged_clusters
 
@@ -18,20 +19,23 @@ _ROWS_SHOWN = 40
 
 
 def open_models(
-    source: Path, name: str | None, partition: int | None, group: str | None
+    source: Path, name: str | None, partition: int | None, group: str | None, with_groups: bool
 ) -> tuple[dict[int | None, Pipeline], dict[str, Any]]:
     """A config's live models by partition, or a file's one model under None; and counts for the whole pipeline."""
     if name is None and source.suffix != ".toml":
-        return {None: Pipeline.restore(read_model_file(source), {})}, {}
-    from tideturn.agents.admin.read_models import peek
+        model = Pipeline.restore(read_model_file(source), {})
+        if group is None:
+            return {None: model}, {}
+        return {None: pipeline_of_group(model, group)}, {"group": group, "group_scores": scores_of_group(model, group)}
+    from tideturn.agents.admin.read_models import read_models
 
-    models, counts = run_with_kafka(peek(load_pipeline_config(source, name), partition, group))
+    models, counts = run_with_kafka(read_models(load_pipeline_config(source, name), partition, group, with_groups))
     return dict(models.items()), counts
 
 
 def describe_models(models: dict[int | None, Pipeline], horizon: str | None) -> dict[str, Any]:
     first = next(iter(models.values()))
-    query = horizon_query(first, horizon)
+    query = horizon_query(first.spec, horizon)
     if None in models:
         return first.describe(**query)
     described: dict[str, Any] = {
@@ -52,7 +56,7 @@ def print_models(described: dict[str, Any], depth: int) -> None:
             _print(key, description[key], 0, depth)
         for warning in description["warnings"]:
             out.print(f"Warning: {printable(warning)}")
-    for key in {"group", "labels", "fleets"} & described.keys():
+    for key in filter(described.__contains__, ("group", "group_scores", "labels", "fleets")):
         _print(key, described[key], 0, depth)
     if len(described.get("partitions", ())) > 1 and "clusters" in described:
         out.rule("all partitions")

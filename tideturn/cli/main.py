@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tideturn.errors import ConfigError, TideturnError
+from tideturn.errors import ConfigError, TideturnError, unknown_name
 
 app = typer.Typer(
     help="Online learning on Apache Kafka.",
@@ -29,7 +29,7 @@ Encoding = Annotated[str | None, Option(help="The file's encoding, if not UTF-8"
 Decimal = Annotated[str | None, Option(help="The file's decimal mark, if its numbers leave that open")]
 Horizon = Annotated[
     str | None,
-    Option(help="For clustream: the last so many rows, or a duration such as 6h. For regression: rows ahead"),
+    Option(help="For clustream: the last so many rows, or a duration such as 6h. For a forecast: rows ahead"),
 ]
 
 
@@ -73,6 +73,9 @@ def worker(
     ] = None,
     metrics_host: Annotated[str, Option(envvar="TIDETURN_METRICS_HOST", help="Where to serve them")] = "127.0.0.1",
     json_logs: Annotated[bool, Option("--json-logs", help="Log a JSON object on each line")] = False,
+    stages: Annotated[
+        list[str] | None, Option("--stage", help="Run only this stage: router, labels, joiner or model. Repeatable")
+    ] = None,
     verbose: Annotated[bool, Option("--verbose", help="Log what Faust and aiokafka say too")] = False,
 ) -> None:
     """Run the config's pipelines. Start more workers to scale."""
@@ -86,11 +89,15 @@ def worker(
     start_logging(verbose=verbose, as_json=json_logs)
     try:
         pipelines = load_config(config)
+        roles = {role for pipeline in pipelines.values() for role in pipeline.topology.stages}
+        for stage in set(stages or ()) - roles:
+            raise unknown_name("stage", stage, sorted(roles))
 
         from tideturn.agents.worker import run_worker
 
         announce_compiling(log.info)
-        run_with_kafka(run_worker(pipelines.values(), data_dir, (metrics_host, metrics_port) if metrics_port else None))
+        endpoint = (metrics_host, metrics_port) if metrics_port else None
+        run_with_kafka(run_worker(pipelines.values(), data_dir, endpoint, stages or ()))
     except Exception as error:
         if not json_logs:
             raise
@@ -104,12 +111,13 @@ def compile_learners(config: Annotated[Path | None, Argument(help="Only this con
     """Compile the learners now, as when building an image, so that no later run waits for it."""
     from tideturn.config import load_config
     from tideturn.learners.registry import LEARNERS
-    from tideturn.pipeline.core import warm_up
+    from tideturn.pipeline.spec import resolve
+    from tideturn.pipeline.warm_up import warm_up
 
-    every = [(task, name) for task, names in LEARNERS.items() for name in names]
-    for task, name in [(p.spec.task, p.spec.learner) for p in load_config(config).values()] if config else every:
-        print(f"{name} ({task})", flush=True)
-        warm_up({"task": task, "learner": name})
+    every = (resolve({"task": task, "learner": name}) for task, names in LEARNERS.items() for name in names)
+    for spec in [pipeline.spec for pipeline in load_config(config).values()] if config else every:
+        print(f"{spec.learner} ({spec.task})", flush=True)
+        warm_up(spec)
 
 
 @app.command()
@@ -178,8 +186,8 @@ def evaluate(
     encoding: Encoding = None,
     decimal: Decimal = None,
 ) -> None:
+    from tideturn.cli.evaluate import evaluate_and_print, pipeline_options
     from tideturn.cli.reading import open_rows
-    from tideturn.cli.replaying import pipeline_options, replay_and_print
     from tideturn.cli.results import Outputs
 
     given: dict[str, object] = {
@@ -196,7 +204,7 @@ def evaluate(
     outputs = Outputs(predictions, changes, save, report)
     outputs.check([file, labels, config], load)
     files = [open_rows(path, encoding, decimal) for path in (file, labels) if path]
-    replay_and_print(files, options, routing, learners or [], horizon, load, outputs, as_json)
+    evaluate_and_print(files, options, routing, learners or [], horizon, load, outputs, as_json)
 
 
 @app.command()
@@ -245,11 +253,11 @@ def inspect(
     from tideturn.cli.inspecting import describe_models, open_models, print_models
     from tideturn.pipeline.state import write_model_file
 
-    models, extras = open_models(source, pipeline, partition, group)
+    models, extras = open_models(source, pipeline, partition, group, bool(save))
     if save:
         if len(models) > 1:
             raise ConfigError("each partition has its own model: choose one with --partition")
-        write_model_file(next(iter(models.values())).state(), save)
+        write_model_file(next(iter(models.values())).whole_state(), save)
     described = describe_models(models, horizon) | extras
     if as_json:
         print(msgspec.json.encode(described).decode())

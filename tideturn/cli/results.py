@@ -6,13 +6,13 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import msgspec
-
 from tideturn.backtesting.history import Thinned
 from tideturn.cli.display.console import err, printable
-from tideturn.errors import BadRecordError, TideturnError
+from tideturn.errors import TideturnError
 from tideturn.pipeline.core import Pipeline
+from tideturn.pipeline.messages import encode_lines
 from tideturn.pipeline.state import write_model_file
+from tideturn.stages.messages import Rejection
 
 _REJECTIONS_SHOWN = 5
 _CHANGES_SHOWN, _CHANGES_DRAWN = 10, 60
@@ -44,38 +44,29 @@ class Results(ExitStack):
         self.first_changes: list[dict[str, Any]] = []
         self.changes = Thinned[dict[str, Any]](_CHANGES_DRAWN)
         self._files: dict[Path, IO[bytes]] = {}
-        self._n_rejected, self._first_fault = 0, ""
+        self._n_rejected = 0
 
-    def add_predictions(self, lines: bytes) -> None:
-        self._write(self.outputs.predictions, lines)
+    def add_predictions(self, messages: list[Any]) -> None:
+        self._write(self.outputs.predictions, encode_lines(messages))
 
-    def add_changes(self, lines: bytes) -> None:
-        self._write(self.outputs.changes, lines)
-        for change in map(msgspec.json.decode, lines.splitlines()):
+    def add_changes(self, changes: list[dict[str, Any]]) -> None:
+        self._write(self.outputs.changes, encode_lines(changes))
+        for change in changes:
             self.changes.add(change)
             if len(self.first_changes) < _CHANGES_SHOWN:
                 self.first_changes.append(change)
 
-    def add_rejections(self, what: str, rejections: Iterable[tuple[int, BadRecordError]]) -> None:
-        for number, fault in rejections:
-            if fault.code == "continuous_target":
-                raise TideturnError(fault.detail)
+    def add_rejections(self, what: str, rejections: Iterable[Rejection], first_offset: int) -> None:
+        for rejection in rejections:
             self._n_rejected += 1
-            self._first_fault = self._first_fault or printable(fault)
             if self._n_rejected <= _REJECTIONS_SHOWN:
-                err.print(f"{what} {number} is set aside: {printable(fault)}")
+                err.print(f"{what} {rejection.offset - first_offset} is set aside: {printable(rejection.fault)}")
 
-    def finish(self, pipeline: Pipeline, n_accepted: int, problem: str | None) -> None:
-        if not n_accepted:
-            raise TideturnError(
-                f"every row was rejected: {self._first_fault}" if self._first_fault else "the file has no rows"
-            )
-        if problem:
-            raise TideturnError(problem)
-        for warning in pipeline.warnings():
+    def finish(self, pipeline: Pipeline, warnings: list[str]) -> None:
+        for warning in warnings:
             err.print(f"Warning: {printable(warning)}")
         if self.outputs.save:
-            write_model_file(pipeline.state(), self.outputs.save)
+            write_model_file(pipeline.whole_state(), self.outputs.save)
 
     def _write(self, path: Path | None, lines: bytes) -> None:
         if path:

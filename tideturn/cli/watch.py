@@ -10,7 +10,8 @@ import msgspec
 from aiokafka import TopicPartition
 from rich.live import Live
 
-from tideturn.agents.kafka.clients import describe_topics, open_admin, open_reader
+from tideturn.agents.kafka.admin import describe_topics
+from tideturn.agents.kafka.clients import open_admin, open_reader
 from tideturn.agents.kafka.transactions import decode_commit, read_commit
 from tideturn.cli.display.console import out, run_with_kafka
 from tideturn.cli.display.live import LiveView

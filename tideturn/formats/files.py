@@ -1,6 +1,7 @@
 """Streaming a file's rows, as batches for a pipeline or as messages for a topic."""
 
 import codecs
+import functools
 import io
 import re
 import sys
@@ -13,7 +14,7 @@ from typing import IO, Any
 import msgspec
 import pyarrow as pa
 
-from tideturn.errors import BadRecordError, TideturnError, unknown_name
+from tideturn.errors import BadRecordError, TideturnError
 from tideturn.formats import columnar
 from tideturn.formats.arff import ARFF, open_arff
 from tideturn.formats.containers import DAMAGE, SAMPLE_BYTES, Stream, parts_of, seekable, unwrapped
@@ -62,16 +63,15 @@ class RowFile:
         self._surveyed: Iterator[Any] | None = None
         self.name = "standard input" if str(path) == "-" else path.name
 
-    def survey(self, spec: Spec, known_fields: Collection[str] = ()) -> tuple[str | None, set[str]]:
-        """The `time_format` that the file's own rows show, and the columns that it declares to hold names."""
+    def survey(self, spec: Spec, known_fields: Collection[str] = ()) -> str | None:
+        """The `time_format` that the file's own rows show, if the spec has none."""
         chunks, seen, times = self._chunks(spec, known_fields), [], FormatSurvey()
         for chunk in islice(chunks, _MAX_SURVEYED_CHUNKS):
             seen.append(chunk)
             if not spec.time or spec.time_format or times.add(self._column(chunk, spec.time)):
                 break
         self._surveyed = chain(seen, chunks)
-        schemas = [chunk.schema for chunk in seen if isinstance(chunk, pa.RecordBatch)]
-        return times.conclude(), declared_categories(schemas[0]) if schemas else set()
+        return times.conclude()
 
     def batches(self, spec: Spec, known_fields: Collection[str] = ()) -> Iterator[Batch]:
         records, columns, messages = RecordReader(spec), ColumnReader(spec), MessageReader(spec)
@@ -86,9 +86,9 @@ class RowFile:
                     batch = _text_batch(chunk, spec, cells_of_text) if self._is_text else columns.read_arrow(chunk)
                 yield batch
 
-    def messages(self, spec: Spec | None = None) -> Iterator[list[bytes]]:
+    def messages(self) -> Iterator[list[bytes]]:
         """JSON for each row. A row that is not one stays bad, for the worker to set aside."""
-        for chunk in self._surveyed or self._chunks(spec, ()):
+        for chunk in self._chunks(None, ()):
             if isinstance(chunk, BadRecordError):
                 self._on_note(f"passed on as a bad record: {chunk}")
                 yield [msgspec.json.encode(chunk.detail)]
@@ -97,8 +97,7 @@ class RowFile:
             else:
                 with self._naming():
                     values = list(map(_sent_values if self._is_text else json_values, chunk.columns))
-                if spec is None:
-                    self._point_out_numbered_names(chunk.schema, values)
+                self._point_out_numbered_names(chunk.schema, values)
                 yield json_messages(chunk.schema.names, values)
 
     def _point_out_numbered_names(self, schema: Any, values: list[list[Any]]) -> None:
@@ -214,14 +213,15 @@ def _sent_values(column: Any) -> list[Any]:
 
 def _text_batch(chunk: Any, spec: Spec, reader: ColumnReader) -> Batch:
     columns = columns_of(chunk)
-    labels, ids = columns.get(spec.target or ""), columns.get(spec.id or "")
+    labels, texts = columns.get(spec.target or ""), dict(columns)
     for name in filter(spec.is_feature, columns):
         with suppress(pa.ArrowInvalid):
             columns[name] = as_numbers(columns[name])
     batch = reader.read_columns(len(chunk), columns, labels)
     if labels is not None:
         batch.label_of = lambda row: as_sent(labels[row].as_py())
-    batch.ids, batch.categorical = None if ids is None else _sent_values(ids), declared_categories(chunk.schema)
+    batch.values_of = functools.cache(lambda name: _sent_values(texts[name]) if name in texts else [None] * len(chunk))
+    batch.categorical = declared_categories(chunk.schema)
     return batch
 
 
@@ -230,10 +230,7 @@ def _respelled(chunk: Any, spec: Spec, known_fields: Collection[str]) -> Any:
     names, wanted = chunk.schema.names, {*known_fields, *spec.named_fields}
     spellings = {name.lower(): name for name in (*known_fields, *spec.named_fields) if name not in names}
     names = [name if name in wanted else spellings.pop(name.lower(), name) for name in names]
-    optional = {*names, *known_fields, *[spec.target] * spec.late_labels}
-    for field in sorted(spec.named_fields - optional):
-        if not any(name.startswith(f"{field}.") or field.startswith(f"{name}.") for name in names):
-            raise unknown_name("column", field, names)
+    spec.check_columns(names, known_fields)
     if names == chunk.schema.names:
         return chunk
     fields = [field.with_name(name) for field, name in zip(chunk.schema, names, strict=True)]

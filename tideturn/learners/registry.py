@@ -106,6 +106,17 @@ def create_learner(task: str, name: str, settings: Mapping[str, Any]) -> Learner
     return kind(validated(settings, kind.settings_type, f"{name} setting"))
 
 
+def group_learner_type(task: str, name: str) -> Any:
+    """What stands for a supervised learner as one group's own."""
+    kind = learner_type(task, name)
+    return getattr(kind, "for_groups", None) or kind
+
+
+def create_group_learner(task: str, name: str, settings: Mapping[str, Any]) -> Any:
+    kind = group_learner_type(task, name)
+    return kind(validated(settings, kind.settings_type, f"{name} setting"))
+
+
 def validated(values: Mapping[str, Any], kind: type[Struct], what: str) -> Struct:
     """`values` as a `kind`. Text may stand for a number, as it must on a command line."""
     for key in values:

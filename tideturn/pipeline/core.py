@@ -1,139 +1,155 @@
 """The pipeline that the worker, the commands and the Python classes all run."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import msgspec
 
 from tideturn.errors import BadRecordError, StateError, TideturnError
-from tideturn.pipeline.features.schema import Rows, Schema
+from tideturn.pipeline.features.rows import Rows, Use
+from tideturn.pipeline.features.schema import Schema, describe_fields, stored_shape
 from tideturn.pipeline.features.transforms import Transforms
+from tideturn.pipeline.groups.cache import GroupCache, GroupCounts, group_of_entry, is_first_piece
+from tideturn.pipeline.groups.features import GroupTransforms
 from tideturn.pipeline.input.batch import Batch
-from tideturn.pipeline.input.records import RecordReader
-from tideturn.pipeline.migration import migrated
+from tideturn.pipeline.input.names import as_names, unnamed
+from tideturn.pipeline.migration.pipelines import migrated
+from tideturn.pipeline.pace import Pace, finished
+from tideturn.pipeline.pending import TICKET_PREFIX, group_in, positions_in
 from tideturn.pipeline.spec import Spec, resolve
 from tideturn.pipeline.state import FORMAT_VERSION, State, state_bytes
-from tideturn.pipeline.tasks.base import Answers, Event, Task
-from tideturn.pipeline.tasks.classification import Classification
-from tideturn.pipeline.tasks.clustering.task import Clustering
-from tideturn.pipeline.tasks.regression import Regression
+from tideturn.pipeline.store import Store, entries_as_arrays, entries_in
+from tideturn.pipeline.tasks.base import Answers, Context, Event, Listing
+from tideturn.pipeline.tasks.registry import task_type
 from tideturn.pipeline.tasks.supervised import Supervised
 
-_TASKS: dict[str, type[Task]] = {"classification": Classification, "regression": Regression, "clustering": Clustering}
-_WARM_UP_ROWS = 3000  # Enough for learners that wait for a first sample.
+_STEP_SECONDS, _FIRST_STEP_ROWS = 0.05, 64
 
 
 @dataclass(slots=True)
 class Outcome:
     """What came of a batch. Rows are positions in the batch."""
 
-    answers: list[tuple[int, Answers]]  # Runs of accepted rows, each with its first row.
-    rejected: list[tuple[int, BadRecordError]]  # One whose label alone was at fault has an answer too.
-    changes: list[Event]
-    clusters: list[Event]  # The clusters after each offline step.
+    answers: list[tuple[int, Answers]] = field(default_factory=list)  # Runs of accepted rows, each with its first.
+    # A row whose label alone was at fault has an answer too.
+    rejected: list[tuple[int, BadRecordError]] = field(default_factory=list)
+    changes: list[Event] = field(default_factory=list)
+    clusters: list[Event] = field(default_factory=list)  # The clusters after each offline step.
+    groups: list[Any] | None = None  # Each row's, with `group_by`.
 
     @property
     def answered_rows(self) -> list[int]:
         return [row for first, answers in self.answers for row in range(first, first + len(answers))]
 
 
+Steps = Generator[None, None, Outcome]  # Work that pauses now and then, so that a worker can do something else.
+
+
 class Pipeline:
     """A model and all that surrounds it. Its state is a pure function of the records that it processed."""
 
-    def __init__(self, spec: Spec, partition: int = 0) -> None:
-        self.spec = spec
-        self.schema = Schema(spec)
-        self._transforms = Transforms(spec, self.schema)
-        self.task = _TASKS[spec.task](spec, self.schema, partition)
-        self.task.reshape(self.schema.shape)
+    def __init__(
+        self, spec: Spec, partition: int = 0, store: Store | None = None, schema: Schema | None = None
+    ) -> None:
+        """With no `store`, pending rows and groups' models are kept in memory. `schema` is for `restore`."""
+        self.spec, self.store, self.schema = spec, store or Store(), schema or Schema(spec)
+        self.groups = groups = GroupCache(spec, self.schema, self.store) if spec.group_by else None
+        self.transforms = GroupTransforms(spec, self.schema, groups) if groups else Transforms(spec, self.schema)
+        self.task = task_type(spec)(Context(spec, self.schema, partition, self.store, groups))
+        if schema is None:
+            self.task.reshape(self.schema.shape)
         self.rows = 0  # Rejected ones included.
         self.changes = 0
-        self.frozen = False  # If so it is still scored, but its learner learns nothing.
         self.rejections: dict[str, int] = {}
+        self._pace = Pace(_STEP_SECONDS, _FIRST_STEP_ROWS)
 
-    def process(self, batch: Batch, *, learning: bool = True, strict: bool = False) -> Outcome:
-        """Predict each row and then learn it; unless `learning`, change nothing.
+    @property
+    def stream_use(self) -> Use:
+        return Use.FROZEN if self.task.frozen else Use.LEARN
 
-        A bad row is set aside and counted or, if `strict`, ends the batch uncounted.
-        """
-        outcome = Outcome([], [], [], [])
-        row = 0
-        for stop in (*sorted(batch.unreadable), len(batch.labels)):
-            while row < stop and not (strict and outcome.rejected):
-                row = self._advance(batch, row, stop, learning, strict, outcome)
-            if stop in batch.unreadable and not (strict and outcome.rejected):
-                outcome.rejected.append((stop, batch.unreadable[stop]))
-                row += 1
-        if learning:
-            self._count(outcome, row, strict)
-        return outcome
+    def predict(self, batch: Batch) -> Outcome:
+        """Answer the rows as far as the first bad one, and change nothing."""
+        return finished(self._steps(batch, Use.QUERY, True))
 
-    def process_one(self, batch: Batch, learning: bool) -> tuple[Any, Sequence[Event]] | None:
-        """`process` for one plain row, without its bookkeeping for many. The answer is valid until the next call.
+    def process(self, batch: Batch, *, strict: bool = False) -> Outcome:
+        """Predict each row and then learn it. A bad row is set aside and counted or, if `strict`, ends the batch."""
+        return finished(self._steps(batch, self.stream_use, strict))
 
-        None, with nothing changed, if the row is bad or brings something new.
-        """
-        task = self.task
-        if task.learner.reads_text or (rows := self.schema.encode_one(batch, learning)) is None:
-            return None
-        if self._transforms.active:
-            self._transforms.apply(rows, learning)
-        if not learning:
-            return task.predict(rows, task.one_answer), ()
-        answers, events = self._learn(rows, task.one_answer)
-        if events:
-            self._count(outcome := Outcome([], [], events, []), 0, strict=True)
-            events = outcome.changes
-        self.rows += 1
-        return answers, events
+    def process_in_steps(self, batch: Batch) -> Steps:
+        return self._steps(batch, self.stream_use, False)
 
-    def teach(self, labels: Batch, held: Sequence[bytes]) -> Outcome:
-        """Learn rows that were held when they were predicted, from a batch of nothing but their labels."""
+    def learn_pending(self, tickets: Sequence[bytes], labels: Batch) -> Steps:
+        """End the waits of rows, given a batch of nothing but their labels. A row whose label is missing is dropped."""
         assert isinstance(self.task, Supervised)
-        outcome, row = Outcome([], [], [], []), 0
-        while row < len(held):
-            truths, flags = self.schema.encode(labels, row, len(held), learning=True)
+        outcome, row, positions = Outcome(), 0, positions_in(tickets)
+        groups = list(map(group_in, tickets)) if self.groups else None
+        while row < len(tickets):
+            began, first = time.perf_counter(), row
+            truths, flags = self.schema.encode(labels, row, min(len(tickets), row + self._pace.size), self.stream_use)
             if n_rows := len(truths.labels):
-                events = self.task.teach(truths, held[row : row + n_rows], self.frozen)
-                outcome.changes += [(row + position, fields) for position, fields in events]
+                truths = truths._replace(groups=groups and groups[row : row + n_rows])
+                self.transforms.fill_in(truths, positions[row : row + n_rows])
+                events = self.task.learn_pending(truths, positions[row : row + n_rows])
+                outcome.changes += [(row + position, fields | {"row": self.rows - 1}) for position, fields in events]
                 row += n_rows
-            if flags and (fault := self.schema.refuse_label(labels, row, flags)):
+            if flags and (fault := self.schema.refuse_label(labels, row, flags, self.stream_use)):
                 outcome.rejected.append((row, fault))
-                row += 1
+                labels.labels[row] = math.nan
             elif flags:
                 self._admit(labels, row, flags)
-        self._count(outcome, 0, strict=False)
-        for _, fields in outcome.changes:
-            fields["row"] = self.rows - 1
+            self._pace.note(row - first, time.perf_counter() - began)
+            yield
+        self._count(outcome)
         return outcome
+
+    def number_events(self, outcome: Outcome, n_uncounted: int = 0) -> None:
+        """Give the events of rows that have yet to be counted their rows' numbers, and count the outcome."""
+        for row, fields in outcome.changes:
+            fields["row"] = self.rows + row
+            if "rows_ago" in fields:
+                fields["began"] = fields["row"] - fields.pop("rows_ago")
+        if outcome.changes:
+            outcome.clusters = [event for event in outcome.changes if isinstance(event[1], Listing)]
+            outcome.changes = [event for event in outcome.changes if not isinstance(event[1], Listing)]
+        self._count(outcome, n_uncounted)
+
+    def roll_back(self, state: State) -> None:
+        """Go back to what an earlier state of this pipeline had learned. Counts, scores and lags stay as they are."""
+        earlier = Pipeline.restore(state, {})
+        for code in self.schema.roll_back(earlier.schema):
+            self.task.replace_class(code)
+        self.transforms.roll_back(earlier.transforms)
+        self.task.roll_back(earlier.task)
+        if self.groups and earlier.groups:
+            self.groups.roll_back(earlier.groups.counts)
 
     def report(self, **query: Any) -> dict[str, Any]:
         """Counts and scores since the first row."""
-        return {
+        report = {
             "task": self.spec.task,
             "learner": self.spec.learner,
-            "frozen": self.frozen,
+            "frozen": self.task.frozen,
             "rows": self.rows,
             "rejected": sum(self.rejections.values()),
             "rejected_by_reason": dict(sorted(self.rejections.items())),
             "changes": self.changes,
             **self.task.report(**query),
         }
+        if self.groups:
+            report |= {"groups": self.groups.counts.groups, "served_by_own": self.groups.counts.served_by_own}
+            report |= {f"served_{score}": report[score] for score in filter(None, [self.task.headline])}
+        return report
 
     def describe(self, **query: Any) -> dict[str, Any]:
         """The report, the type that each field has been given, and the model in the user's words."""
-        categories = self.schema.categories
-        fields = [
-            {"name": name, "type": "categorical" if name in categories else "numeric"}
-            | ({"values": len(categories[name])} if name in categories else {})
-            for name in self.schema.features
-        ]
         return self.report(**query) | {
             "state_bytes": state_bytes(self.state()),
             "settings": self.spec.settings,
-            "fields": fields,
+            "fields": describe_fields(self.schema.names),
             "warnings": self.warnings(),
             "model": self.task.describe(),
         }
@@ -145,46 +161,105 @@ class Pipeline:
     def warnings(self) -> list[str]:
         return self.schema.warnings() + self.task.warnings()
 
+    def save_groups(self) -> Iterator[None]:
+        """Bring the store up to date, with a pause after each record. `state` does what is left of this."""
+        return self.groups.save_changes() if self.groups else iter(())
+
     def state(self) -> State:
+        """Without the entries of a store that is on disk."""
+        deque(self.save_groups(), maxlen=0)
         words, schema_arrays = self.schema.state()
-        counts = {"rows": self.rows, "changes": self.changes, "rejections": self.rejections, "frozen": self.frozen}
+        counts = {"rows": self.rows, "changes": self.changes, "rejections": self.rejections, "frozen": self.task.frozen}
         arrays = {
             "schema": schema_arrays,
-            "transforms": self._transforms.state(),
+            "transforms": self.transforms.state(),
             "task": self.task.state(),
             "learner": self.task.learner.state(),
+            "store": self.store.state(),
         }
-        return State({"format_version": FORMAT_VERSION, "spec": self.spec, "schema": words, **counts}, arrays)
+        groups = {"groups": self.groups.counts} if self.groups else {}
+        return State({"format_version": FORMAT_VERSION, "spec": self.spec, "schema": words, **counts, **groups}, arrays)
+
+    def whole_state(self) -> State:
+        """For a model file. Earlier versions of groups stay behind, as do rows that wait for labels from a topic."""
+        state, entries = self.state(), list[tuple[bytes, bytes]]()
+        if self.groups:
+            entries += self.groups.records([key for key, _ in self.store.items()])
+            state.metadata["groups"] = msgspec.structs.replace(self.groups.counts, generation=0, rollbacks=[])
+        if not self.spec.late_labels:
+            entries += (entry for entry in self.store.items() if entry[0].startswith(TICKET_PREFIX))
+        return State(state.metadata, state.arrays | {"store": entries_as_arrays(entries)})
 
     @classmethod
-    def restore(cls, state: State, options: dict[str, Any], exempt: Sequence[str] = ()) -> Self:
-        """The pipeline that was saved. `options` may repeat its spec but not contradict it."""
+    def restore(
+        cls,
+        state: State,
+        options: dict[str, Any],
+        exempt: Sequence[str] = (),
+        store: Store | None = None,
+        owns: Callable[[str], bool] | None = None,
+    ) -> Self:
+        """The pipeline that was saved, under the policy in `options`. They may not contradict its identity.
+
+        The state's entries go into the `store`. If `owns` is given, only those of the groups that it accepts do.
+        """
         try:
-            return cls._restore(*migrated(state), options, exempt)
+            return cls._restore(*migrated(state), options, exempt, store or Store(), owns)
         except TideturnError:
             raise
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, MemoryError) as error:
             raise StateError(f"its parts do not fit together ({error!r})") from error
 
     @classmethod
-    def _restore(cls, metadata: Any, arrays: Any, options: dict[str, Any], exempt: Sequence[str]) -> Self:
-        pipeline = cls(resolve(options, msgspec.convert(metadata["spec"], Spec), exempt))
-        pipeline.rows, pipeline.changes, pipeline.rejections = (
-            metadata["rows"],
-            metadata["changes"],
-            metadata["rejections"],
-        )
-        pipeline.frozen = metadata["frozen"]
-        pipeline.schema.restore(metadata["schema"], arrays["schema"])
-        pipeline._transforms.restore(arrays["transforms"])
-        pipeline.task.reshape(pipeline.schema.shape)
-        pipeline.task.restore(arrays["task"])
-        pipeline.task.learner.restore(arrays["learner"])
+    def _restore(
+        cls, metadata: Any, arrays: Any, options: dict[str, Any], exempt: Sequence[str], store: Store, owns: Any
+    ) -> Self:
+        stored = msgspec.convert(metadata["spec"], Spec)
+        spec = resolve(options, stored, exempt)
+        schema = Schema(spec)
+        schema.restore(metadata["schema"], arrays["schema"], stored)
+        pipeline = cls(spec, 0, store, schema)
+        pipeline.rows, pipeline.changes = metadata["rows"], metadata["changes"]
+        pipeline.rejections = dict(metadata["rejections"])
+        pipeline.transforms.restore(arrays["transforms"])
+        pipeline.task.restore(arrays["task"], arrays["learner"], stored_shape(metadata["schema"]))
+        pipeline.task.shape = schema.shape
+        pipeline.task.set_frozen(metadata["frozen"])
+        pipeline.task.reshape(schema.shape)
+        entries = entries_in(arrays["store"])
+        if pipeline.groups:
+            pipeline.groups.counts = msgspec.convert(msgspec.to_builtins(metadata["groups"]), GroupCounts)
+            if owns:
+                entries = [(key, value) for key, value in entries if owns(group_of_entry(key))]
+                pipeline.groups.counts.groups = sum(is_first_piece(key) for key, _ in entries)
+        for key, value in entries:
+            store.put(key, value)
         return pipeline
 
-    @property
-    def _learn(self) -> Callable[..., tuple[Answers, list[Event]]]:
-        return self.task.judge if self.frozen else self.task.learn
+    def _steps(self, batch: Batch, use: Use, strict: bool) -> Steps:
+        outcome, row = Outcome(groups=self._groups_of(batch)), 0
+        for stop in (*sorted(batch.unreadable), len(batch.labels)):
+            while row < stop and not (strict and outcome.rejected):
+                began, first = time.perf_counter(), row
+                row = self._advance(batch, row, min(stop, row + self._pace.size), use, strict, outcome)
+                self._pace.note(row - first, time.perf_counter() - began)
+                yield
+            if stop in batch.unreadable and not (strict and outcome.rejected):
+                outcome.rejected.append((stop, batch.unreadable[stop]))
+                row += 1
+        if use is not Use.QUERY:
+            n_uncounted = len(outcome.rejected) if strict else 0
+            self.number_events(outcome, n_uncounted)
+            self.rows += row - n_uncounted
+        return outcome
+
+    def _groups_of(self, batch: Batch) -> list[str | None] | None:
+        if not (name := self.spec.group_by):
+            return None
+        groups = as_names(batch.values_of(name))
+        for row in (row for row, group in enumerate(groups) if group is None) if None in groups else ():
+            batch.unreadable.setdefault(row, unnamed(name, "missing_group"))
+        return groups
 
     def _admit(self, batch: Batch, row: int, flags: int) -> None:
         if (replaced := self.schema.admit(batch, row, flags)) is not None:
@@ -192,75 +267,48 @@ class Pipeline:
         if (shape := self.schema.shape) != self.task.shape:
             self.task.reshape(shape)
 
-    def _encode(self, batch: Batch, first: int, stop: int, learning: bool) -> tuple[Rows, int]:
-        rows, flags = self.schema.encode(batch, first, stop, learning)
-        if self._transforms.active:
-            self._transforms.apply(rows, learning)
+    def _encode(self, batch: Batch, first: int, stop: int, use: Use, outcome: Outcome) -> tuple[Rows, int]:
+        rows, flags = self.schema.encode(batch, first, stop, use)
+        if (n_rows := len(rows.labels)) and self.transforms.active:
+            groups = outcome.groups and outcome.groups[first : first + n_rows]
+            rows = self.transforms.apply(rows._replace(first_number=self.rows + first, groups=groups), use)
         if self.task.learner.reads_text:
-            rows = rows._replace(texts=[self.schema.texts_of(batch, first + i) for i in range(len(rows.labels))])
+            rows = rows._replace(texts=[self.schema.texts_of(batch, first + i) for i in range(n_rows)])
         return rows, flags
 
-    def _advance(self, batch: Batch, row: int, stop: int, learning: bool, strict: bool, outcome: Outcome) -> int:
+    def _advance(self, batch: Batch, row: int, stop: int, use: Use, strict: bool, outcome: Outcome) -> int:
         """Take a run of plain rows, and the row that ended it. Returns the next row."""
-        rows, flags = self._encode(batch, row, stop, learning)
+        rows, flags = self._encode(batch, row, stop, use, outcome)
         if len(rows.labels):
-            answers, events = self._learn(rows) if learning else (self.task.predict(rows), ())
+            answers, events = (self.task.predict(rows), []) if use is Use.QUERY else self.task.process(rows)
             outcome.answers.append((row, answers))
-            for position, fields in events:
-                outcome.changes.append((row + position, fields))
+            outcome.changes += [(row + position, fields) for position, fields in events]
             row += len(rows.labels)
         if not flags:
             return row
         if fault := self.schema.fault(batch, row, flags):
             outcome.rejected.append((row, fault))
-        elif fault := self.schema.refuse_label(batch, row, flags):
+        elif fault := self.schema.refuse_label(batch, row, flags, use):
             outcome.rejected.append((row, fault))
-            if not strict:
-                self._answer_without_label(batch, row, outcome)
+            if not strict:  # The row itself is sound, so it is answered.
+                label, batch.labels[row] = batch.labels[row], math.nan
+                self._advance(batch, row, row + 1, use, False, outcome)
+                batch.labels[row] = label
         else:
-            self._learn_novel_row(batch, row, flags, outcome)
+            self._process_novel_row(batch, row, flags, use, outcome)
         return row + 1
 
-    def _answer_without_label(self, batch: Batch, row: int, outcome: Outcome) -> None:
-        alone, result = batch.take([row]), Outcome([], [], [], [])
-        alone.labels[0] = math.nan
-        self._advance(alone, 0, 1, True, False, result)
-        outcome.answers += [(row, answers) for _, answers in result.answers]
-        outcome.changes += [(row, fields) for _, fields in result.changes]
-
-    def _learn_novel_row(self, batch: Batch, row: int, flags: int, outcome: Outcome) -> None:
-        # It is answered before its news is admitted, or a new class would show in its own prediction.
-        rows, _ = self._encode(batch, row, row + 1, learning=False)
-        answers = self.task.predict(rows)
+    def _process_novel_row(self, batch: Batch, row: int, flags: int, use: Use, outcome: Outcome) -> None:
+        """Predict before adding the row's new field, category or class, or the class would show in its own answer."""
+        answers = self.task.predict(self._encode(batch, row, row + 1, Use.QUERY, outcome)[0])
         self._admit(batch, row, flags)
-        rows, _ = self._encode(batch, row, row + 1, learning=True)
-        answers, events = self._learn(rows, answered=answers)
+        answers, events = self.task.process(self._encode(batch, row, row + 1, use, outcome)[0], answered=answers)
         outcome.answers.append((row, answers))
         outcome.changes += [(row, fields) for _, fields in events]
 
-    def _count(self, outcome: Outcome, n_rows: int, strict: bool) -> None:
-        for row, fields in outcome.changes:
-            fields["row"] = self.rows + row
-            if "rows_ago" in fields:
-                fields["began"] = fields["row"] - fields.pop("rows_ago")
-        if outcome.changes:
-            outcome.clusters = [event for event in outcome.changes if "kind" not in event[1]]
-            outcome.changes = [event for event in outcome.changes if "kind" in event[1]]
+    def _count(self, outcome: Outcome, n_uncounted: int = 0) -> None:
         self.changes += len(outcome.changes)
-        self.rows += n_rows
-        for _, fault in outcome.rejected:
-            if strict:
-                self.rows -= 1
-            else:
-                self.rejections[fault.code] = self.rejections.get(fault.code, 0) + 1
-
-
-def warm_up(options: dict[str, Any]) -> None:
-    """Compile, or load from the cache, the kernels that a pipeline with these options will run."""
-    chosen: dict[str, Any] = {key: options[key] for key in ("task", "learner") if key in options}
-    if ":" in chosen.get("learner", ""):  # A user's learner may need its own fields. This readies all around it.
-        chosen["learner"] = "kmeans" if chosen.get("task") == "clustering" else "linear"
-    pipeline = Pipeline(resolve(chosen))
-    records = [{"number": float(row % 7), "category": "ab"[row % 2]} for row in range(_WARM_UP_ROWS)]
-    labels = [(row + (row > _WARM_UP_ROWS * 0.8)) % 2 for row in range(_WARM_UP_ROWS)]  # With a change to explain.
-    pipeline.process(RecordReader(pipeline.spec).read(records, labels))
+        for _, fields in outcome.changes if self.groups else ():
+            fields.setdefault("group", None)  # The monitor watches all groups' rows together.
+        for _, fault in outcome.rejected[n_uncounted:]:
+            self.rejections[fault.code] = self.rejections.get(fault.code, 0) + 1

@@ -7,29 +7,23 @@ from typing import Any
 import msgspec
 
 from tideturn.pipeline.core import Outcome
-from tideturn.pipeline.input.batch import Batch
-from tideturn.pipeline.tasks.base import Event
 
 encode_lines = msgspec.json.Encoder(enc_hook=str).encode_lines
 
 
-def prediction_lines(batch: Batch, outcome: Outcome, partition: int, offsets: Sequence[int]) -> bytes:
-    return encode_lines(prediction_messages(batch, outcome, partition, offsets))
-
-
-def prediction_messages(batch: Batch, outcome: Outcome, partition: int, offsets: Sequence[int]) -> list[Any]:
-    """One for each accepted row."""
+def prediction_messages(
+    outcome: Outcome, ids: Sequence[Any] | None, partition: int, offsets: Sequence[int]
+) -> list[Any]:
+    """One for each row that was answered."""
     messages: list[Any] = []
     for first, answers in outcome.answers:
         rows = slice(first, first + len(answers))
-        messages += answers.messages(batch.ids[rows] if batch.ids else repeat(None), partition, offsets[rows])
+        groups = outcome.groups and outcome.groups[rows]
+        messages += answers.messages(ids[rows] if ids else repeat(None), partition, offsets[rows], groups)
     return messages
 
 
-def event_lines(events: Sequence[Event], partition: int, offsets: Sequence[int]) -> bytes:
-    """A line for each of an outcome's `changes` or `clusters`."""
-    messages = []
-    for row, fields in events:
-        kind = {"kind": fields["kind"]} if "kind" in fields else {}
-        messages.append(kind | {"partition": partition, "offset": offsets[row], "row": fields["row"]} | fields)
-    return encode_lines(messages)
+def event_message(fields: dict[str, Any], partition: int, offset: int) -> dict[str, Any]:
+    """For one of an outcome's `changes` or `clusters`."""
+    kind = {"kind": fields["kind"]} if "kind" in fields else {}
+    return kind | {"partition": partition, "offset": offset, "row": fields["row"]} | fields

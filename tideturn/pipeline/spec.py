@@ -15,19 +15,20 @@ from tideturn.pipeline.input.cells import CellMakers
 from tideturn.pipeline.input.spellings import MISSING_VALUES
 from tideturn.pipeline.input.times import TimeReader, check_time_format
 
+_SUPERVISED = ["classification", "regression"]
 _ONLY_FOR = {
-    "lags": ["regression"],
-    "horizon": ["regression"],
-    "late_labels": ["classification", "regression"],
-    "label_delay": ["classification", "regression"],
+    "lags": _SUPERVISED,
+    "horizon": _SUPERVISED,
+    "late_labels": _SUPERVISED,
+    "label_delay": _SUPERVISED,
     "class_weights": ["classification"],
     "thresholds": ["classification"],
 }
 
-# A model from a file may be used on data that names these otherwise, and whose labels come late.
-FREE_ON_LOADING = ("target", "id", "late_labels")
-# These say how values are spelled, which may change without harm to what has been learned.
-_FREE_TO_CHANGE = ("time_format", "decimal")
+# These say what is predicted, for whom and by which learner, so no model outlives a change to them. All other keys
+# are policy, which may change while the model is kept.
+IDENTITY = ("task", "target", "horizon", "label_delay", "group_by", "learner")
+FREE_ON_LOADING = ("target",)  # A model from a file may be used on data that has another name for it.
 
 
 class Spec(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,6 +43,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     time_format: str | None = None
     decimal: Literal[".", ","] | None = None
     group_by: str | None = None
+    max_full_groups: Annotated[int, Meta(ge=0)] = 32
     late_labels: bool = False  # Set by the config, from its `labels` and `label_wait`.
     timezone: str = "UTC"
     ignore: frozenset[str] = frozenset()
@@ -73,6 +75,21 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
         return {*self.roles, *listed, *self.features, *filter(None, [self.group_by])}
 
     @property
+    def nested_names(self) -> list[str]:
+        """The fields that readers must find by name, and that may lie inside an object."""
+        return [name for name in (*self.roles, *self.features, self.group_by or "") if "." in name]
+
+    @property
+    def holds_rows(self) -> bool:
+        """Whether a row is learned some time after it was predicted."""
+        return bool(self.late_labels or self.label_delay or self.horizon)
+
+    @property
+    def needs_store(self) -> bool:
+        """Whether the state can be too large for memory."""
+        return self.late_labels or bool(self.group_by)
+
+    @property
     def has_calendar(self) -> bool:
         return bool(self.time) and (self.task != "clustering" if self.calendar is None else self.calendar)
 
@@ -102,8 +119,16 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def declared_fields(self) -> dict[str, bool]:
         """The features that exist before any row, and whether each is categorical."""
-        numeric = {*self.numeric, *self.lag_fields, *(name for name, rule in self.features.items() if rule != "ip")}
-        return {name: name in self.categorical for name in numeric | self.categorical if self.is_feature(name)}
+        numeric = {*self.numeric, *(name for name, rule in self.features.items() if rule != "ip")}
+        lags = dict.fromkeys(self.lag_fields, self.task == "classification")
+        return {name: name in self.categorical for name in numeric | self.categorical if self.is_feature(name)} | lags
+
+    def check_columns(self, names: Collection[str], known_fields: Collection[str]) -> None:
+        """Refuse a key that names a field which a table cannot have."""
+        optional = {*names, *known_fields, *[self.target] * self.late_labels}
+        for field in sorted(self.named_fields - optional):
+            if not any(name.startswith(f"{field}.") or field.startswith(f"{name}.") for name in names):
+                raise unknown_name("column", field, names)
 
     def is_feature(self, name: str) -> bool:
         """False for the target, id, time and ignored fields, and for all that is nested in them."""
@@ -117,10 +142,13 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
 def resolve(options: dict[str, Any], stored: Spec | None = None, exempt: Collection[str] = ()) -> Spec:
     """The spec with nothing left open. What `options` leave out is as `stored`, or else the default.
 
-    Only the `exempt` keys may contradict what is stored.
+    Of the keys in IDENTITY, only the `exempt` ones may contradict what is stored.
     """
     vouch_for(options.get("learner"))
     kept = msgspec.structs.asdict(stored) if stored else {}
+    # A field that the options give one type leaves the stored list of the other.
+    for key, other in (("numeric", "categorical"), ("categorical", "numeric")) if stored else ():
+        kept[other] = kept[other] - validated({key: options.get(key, ())}, Spec, "pipeline key").named_fields
     asked = validated(kept | options, Spec, "pipeline key")
     learner = resolve_name(asked.task, asked.learner)
     settings = asked.settings
@@ -137,6 +165,10 @@ def resolve(options: dict[str, Any], stored: Spec | None = None, exempt: Collect
     return spec
 
 
+def changed_keys(before: Spec, after: Spec) -> list[str]:
+    return [key for key in Spec.__struct_fields__ if getattr(before, key) != getattr(after, key)]
+
+
 def _refuse_contradiction(spec: Spec) -> None:
     transformed = {name for name, rule in spec.features.items() if rule != "ip"}
     for name in sorted((spec.numeric | transformed) & spec.categorical):
@@ -150,8 +182,8 @@ def _refuse_contradiction(spec: Spec) -> None:
         raise ConfigError(f"a forecast {spec.horizon} rows ahead cannot know a lag under {spec.horizon}")
     if spec.label_delay and (spec.horizon or min(spec.lag_fields.values(), default=math.inf) <= spec.label_delay):
         raise ConfigError("`label_delay` cannot go with a `horizon`, or with a lag that it would hide")
-    if spec.late_labels and (spec.group_by or spec.lags or spec.horizon or spec.label_delay):
-        raise ConfigError("late labels cannot go with `group_by`, `lags`, `horizon` or `label_delay`")
+    if spec.late_labels and spec.label_delay:
+        raise ConfigError("`label_delay` imitates late labels, so it cannot go with real ones")
     if spec.late_labels and not spec.id:
         raise ConfigError("late labels need `id`, the field that a row and its label share")
     if spec.calendar and not spec.time:
@@ -163,8 +195,7 @@ def _refuse_contradiction(spec: Spec) -> None:
 
 
 def _refuse_conflict(spec: Spec, stored: Spec, exempt: Collection[str]) -> None:
-    pairs = [(key, getattr(spec, key), getattr(stored, key)) for key in Spec.__struct_fields__]
-    pairs = [pair for pair in pairs if pair[0] not in ("settings", *_FREE_TO_CHANGE, *exempt)]
+    pairs = [(key, getattr(spec, key), getattr(stored, key)) for key in IDENTITY if key not in exempt]
     # A River model stores only the settings that were given.
     keys = spec.settings | stored.settings if ":" in spec.learner else stored.settings
     pairs += [(f"settings.{key}", spec.settings.get(key), stored.settings.get(key)) for key in keys]

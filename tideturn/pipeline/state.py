@@ -12,7 +12,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cramjam
 import msgspec
 import numpy as np
 import xxhash
@@ -105,17 +104,12 @@ def state_bytes(state: State) -> int:
     return arrays + len(msgspec.json.encode(state.metadata))
 
 
-def to_bytes(state: State) -> bytes:
-    """For the many small models of a fleet: the manifest and its segments as compressed MessagePack."""
-    return bytes(cramjam.zstd.compress(msgspec.msgpack.encode(pack(state)), level=1))
+def prefixed(prefix: str, arrays: Arrays) -> Arrays:
+    return {f"{prefix}.{name}": array for name, array in arrays.items()}
 
 
-def from_bytes(content: bytes) -> State:
-    try:
-        manifest, segments = msgspec.msgpack.decode(cramjam.zstd.decompress(content))
-    except cramjam.DecompressionError as error:
-        raise StateError(f"it is damaged ({error})") from None
-    return unpack(manifest, segments.__getitem__)
+def unprefixed(prefix: str, arrays: Arrays) -> Arrays:
+    return {name.removeprefix(f"{prefix}."): array for name, array in arrays.items() if name.startswith(f"{prefix}.")}
 
 
 def write_model_file(state: State, path: Path) -> None:

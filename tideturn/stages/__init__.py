@@ -1,5 +1,4 @@
-"""Between messages and pipelines, with no broker: routing, joining late labels, a model per key, bundles.
+"""The stages of a pipeline, with no broker: records or messages in, messages out.
 
-A router turns source records into parcels. If labels come late, a joiner then matches them to
-their rows. A server runs the model. Between workers, each hand-over goes through a topic.
+The worker runs each as a Faust app, with topics between them (`topology.py`). A backtest hands messages straight on.
 """

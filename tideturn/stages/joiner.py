@@ -1,260 +1,214 @@
-"""Matching late labels to their rows, and deciding when a wait is over."""
+"""One partition of the join: it matches late labels to the rows with their ids, and ends the waits that it is told to.
+
+A joiner is a pure function of its log. It never sees a row's features, only a reference that its model wants back.
+"""
 
 import math
+from itertools import compress, repeat
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from tideturn.pipeline.input.times import seconds_in
+from tideturn.pipeline.state import FORMAT_VERSION, State
 from tideturn.pipeline.store import Store
-from tideturn.stages.messages import Arrival, Entry, Label, Lesson, Parcel, Routing
+from tideturn.stages.clock import Clock
+from tideturn.stages.messages import JoinRecord, Label, LabelNotes, Lessons, Routing, RowNotes, Sweep
+from tideturn.stages.waits import WaitQueue
 
-DEFAULT_WAIT = "30d"
-COUNTS = ("joined", "defaulted", "expired", "evicted", "duplicate_rows", "duplicate_labels", "orphan_labels")
+OUTCOMES = ("joined", "defaulted", "expired", "evicted", "duplicate_rows", "duplicate_labels", "orphan_labels")
+WAITS_PER_SWEEP = 10_000
 
-_PAGE = 512
-_PREFIX = b"="  # Of an id's key in the store.
-_NEVER = 1e18  # Finite, for JSON's sake.
-_Place = tuple[str, float]  # An id, and the time at which its wait began.
+_NO_OWNER = -1
+_ALL_TIME = [(-math.inf, math.inf)]
 
 
-class _Waiter(msgspec.Struct, array_like=True, gc=False):
-    """What is known under one id: a row, if it has a ticket, and a label, if one has come."""
+class _Known(msgspec.Struct, array_like=True, gc=False):
+    """What is known under one id: a row, if it has an owner, and a label, if one has come."""
 
-    ticket: int | None
     label: Label | None
-    owner: int = 0
-    partition: int = 0
-    offset: int = 0
-    since: int | None = None  # The joiner's time when the row came, if it had one.
-
-
-_encode = msgspec.msgpack.Encoder().encode
-_decode_waiter = msgspec.msgpack.Decoder(_Waiter).decode
-_decode_page = msgspec.msgpack.Decoder(list[_Place]).decode
-
-
-class _Queue:
-    """Ids in order of arrival. Only the first and last pages are in memory."""
-
-    def __init__(self, store: Store, name: bytes, metadata: dict[str, Any]) -> None:
-        self._store, self._name = store, name
-        pages: tuple[int, int] = metadata.get("pages", (0, 0))
-        self._first, self._end = pages
-        self._head: list[_Place] = metadata.get("head", [])  # Reversed.
-        self._tail: list[_Place] = metadata.get("tail", [])
-
-    def __len__(self) -> int:
-        return len(self._head) + (self._end - self._first) * _PAGE + len(self._tail)
-
-    def push(self, place: _Place) -> None:
-        self._tail.append(place)
-        if len(self._tail) == _PAGE:
-            self._store.put(b"%b%d" % (self._name, self._end), _encode(self._tail), is_new=True)
-            self._end, self._tail = self._end + 1, []
-
-    def oldest_time(self) -> float:
-        """When the first one's wait began."""
-        if not self._head:
-            if self._first < self._end:
-                key = b"%b%d" % (self._name, self._first)
-                page = _decode_page(self._store.get(key) or b"")
-                self._store.delete(key)
-                self._first += 1
-            else:
-                page, self._tail = self._tail, []
-            self._head = page[::-1]
-        return self._head[-1][1] if self._head else math.inf
-
-    def requeue_wild(self, limit: float, time: float) -> None:
-        """A first one that began after `limit`, as no later one confirms, would block the rest. It begins anew."""
-        for _ in range(len(self) - 2):
-            if self.oldest_time() <= limit:
-                return
-            self.push((self.pop(), time))
-
-    def pop(self) -> str:
-        return self._head.pop()[0]
-
-    def metadata(self) -> dict[str, Any]:
-        return {"pages": (self._first, self._end), "head": self._head, "tail": self._tail}
-
-
-class _Clock(msgspec.Struct):
-    """One source partition's time. It takes two records to move it, so a wild one cannot."""
-
-    time: float = -_NEVER
-    previous: float = -_NEVER
-    behind: bool = True
+    owner: int = _NO_OWNER
+    epoch: int = 0
+    reference: bytes = b""  # Empty once its model has had its lesson.
+    since: int = 0  # Roughly when the row came, for the metric of ages.
 
 
 class _Tallies(msgspec.Struct):
-    n_timed: int = 0  # Waiting rows with a `since`,
-    since: int = 0  # and the sum of those.
-    early_labels: int = 0
+    epoch: int = 0  # The models have forgotten the rows of earlier epochs.
+    since: int = 0  # The sum over the waiting rows.
+    early_labels: int = 0  # Those that came when no row had their id. They count as joined too, once one does.
+    has_labels_on_input: bool = False
+    # Labels up to this time have been evicted, so no row from before it can be said to have had none.
+    blind_until: float | None = None
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(_Known).decode
+
+
+class _Outbox(dict[tuple[int, int], Lessons]):
+    """By owner and epoch."""
+
+    def teach(self, known: _Known, label: Label | None) -> None:
+        if not (lessons := self.get((known.owner, known.epoch))):
+            lessons = self[known.owner, known.epoch] = Lessons(known.epoch, [], [])
+        lessons.references.append(known.reference)
+        lessons.labels.append(label)
+        known.reference = b""
 
 
 class Joiner:
-    """A pure function of its arrivals. A row stays known, even once labelled, until its wait is over."""
+    """A row stays known, even once it has its label, until its wait is over, so that repeats can be told."""
 
-    def __init__(self, store: Store, metadata: dict[str, Any] | None = None) -> None:
-        metadata = metadata or {}
-        self._store = store
-        self._rows, self._early = (_Queue(store, name.encode(), metadata.get(name, {})) for name in ("rows", "early"))
-        self._clocks = msgspec.convert(
-            metadata.get("clocks", [[], []]), list[list[_Clock]]
-        )  # Of the input, and of labels.
-        self._next_ticket: int = metadata.get("next_ticket", 0)
-        self.counts: dict[str, int] = metadata.get("counts", dict.fromkeys(("waiting", *COUNTS), 0))
-        self._tallies = msgspec.convert(metadata.get("tallies", {}), _Tallies)
-        self._since: int | None = None
-
-    @property
-    def early_labels(self) -> int:
-        """Those that came when no row had their id. They count as joined too, once it does."""
-        return self._tallies.early_labels
+    def __init__(self, store: Store, routing: Routing, n_joiners: int = 1, state: State | None = None) -> None:
+        """With a `state`, it goes by the routing that is stored there until `routing` is set."""
+        metadata, arrays = state or ({}, {})
+        self._store, self._n_joiners = store, n_joiners
+        self.routing = msgspec.convert(metadata["routing"], Routing) if state else routing
+        self.counts: dict[str, int] = dict(metadata.get("counts", dict.fromkeys(("waiting", *OUTCOMES), 0)))
+        self.tallies = msgspec.convert(metadata.get("tallies", {}), _Tallies)
+        self.clock = Clock(arrays.get("clock", {}))
+        self._rows, self._early = (WaitQueue(store, name.encode(), arrays.get(name, {})) for name in ("rows", "early"))
 
     @property
     def waited_seconds(self) -> float:
-        """The waiting rows' ages, summed, by the latest source's time."""
-        return max(0.0, self._latest_time() * self._tallies.n_timed - self._tallies.since)
+        """The waiting rows' ages, summed."""
+        now = max(until for _, until in self.clock.spans()) if self.clock.now == -math.inf else self.clock.now
+        return max(0.0, now * self.counts["waiting"] - self.tallies.since) if self.counts["waiting"] else 0.0
 
-    def metadata(self) -> dict[str, Any]:
-        queues = {"rows": self._rows.metadata(), "early": self._early.metadata()}
-        counts = {"next_ticket": self._next_ticket, "counts": self.counts, "tallies": self._tallies}
-        return queues | counts | {"clocks": self._clocks}
+    def state(self) -> State:
+        metadata = {"routing": self.routing, "counts": self.counts, "tallies": self.tallies}
+        arrays = {"clock": self.clock.state(), "rows": self._rows.state(), "early": self._early.state()}
+        return State(metadata | {"format_version": FORMAT_VERSION}, arrays)
 
-    def join(self, arrival: Arrival) -> dict[int, Parcel]:
-        """What to send to each model partition."""
-        clocks, routing = self._clocks[arrival.from_labels], arrival.routing
-        clocks += [_Clock() for _ in range(len(clocks), max(arrival.n_partitions, arrival.partition + 1))]
-        clock, parcels = clocks[arrival.partition], _Parcels(arrival.partition)
-        clock.behind = arrival.behind
-        now, previous, rows, tickets = clock.time, clock.previous, [], []
-        # For ages. One time may be wild, so it takes two here as well.
-        began = max([self._latest_time(), *sorted(e.time for e in arrival.entries[:2] if e.is_timed)[-2:-1]])
-        self._since = int(began) if began > -_NEVER else None
-        # Comparisons, since `min` and `max` would take a fifth of the time.
-        for entry in arrival.entries:
-            time = entry.time
-            if entry.is_timed:
-                confirmed, previous = time if time < previous else previous, time
-                now = confirmed if confirmed > now else now
-            elif not arrival.from_labels:
-                time = now if now > -_NEVER else _NEVER
-            if entry.value is None:
-                self._take_label(entry, time if time > now else now, routing, parcels)
-            else:
-                rows.append(entry)
-                tickets.append(self._take_row(entry, time if time > now else now, arrival, parcels))
-        clock.time, clock.previous = now, previous
-        if rows:
-            parcel = parcels[arrival.owner]
-            parcel.offsets, parcel.keys = [row.offset for row in rows], [row.key for row in rows]
-            parcel.values, parcel.tickets = [row.value for row in rows], tickets
-        self._end_waits(routing, parcels)
-        return parcels
-
-    def _take_row(self, entry: Entry, time: float, arrival: Arrival, parcels: "_Parcels") -> int | None:
-        """Returns its ticket, if it will be learned."""
-        key = entry.id and _PREFIX + entry.id.encode()
-        known = _decode_waiter(stored) if key and (stored := self._store.get(key)) else None
-        if known and known.ticket is not None:
-            self.counts["duplicate_rows"] += 1
-            if known.label is None and known.owner == arrival.owner:  # It may be a rejected row, put right.
-                parcels[arrival.owner].resent.append(known.ticket)
-                return known.ticket
-        elif key or entry.label is not None:
-            ticket, self._next_ticket = self._next_ticket, self._next_ticket + 1
-            label = known.label if known and entry.label is None else entry.label
-            waiter = _Waiter(ticket, label, arrival.owner, arrival.partition, entry.offset)
-            if label is None and self._since is not None:
-                waiter.since = self._since
-                self._tallies.n_timed += 1
-                self._tallies.since += self._since
-            if label is not None and (arrival.routing.default_label is None or not key):
-                parcels.teach(waiter, label)
-            self.counts["waiting" if label is None else "joined"] += 1
-            if key:
-                self._store.put(key, _encode(waiter), not known)
-                self._rows.push((entry.id or "", time))
-            return ticket
-        return None
-
-    def _take_label(self, entry: Entry, time: float, routing: Routing, parcels: "_Parcels") -> None:
-        key = _PREFIX + (entry.id or "").encode()
-        if not (stored := self._store.get(key)):
-            self._store.put(key, _encode(_Waiter(None, entry.label)), is_new=True)
-            self._early.push((entry.id or "", time))
-            self._tallies.early_labels += 1
-        elif (waiter := _decode_waiter(stored)).label is not None:
-            self.counts["duplicate_labels"] += 1
+    def join(self, record: JoinRecord, wall_time: float) -> list[tuple[int, Lessons]]:
+        """Lessons, each with the partition of its model. `wall_time` is when the record was written."""
+        outbox = _Outbox()
+        if isinstance(record, RowNotes):
+            self._take_rows(record, wall_time, outbox)
+        elif isinstance(record, LabelNotes):
+            self._take_labels(record, wall_time, outbox)
+        elif record.of_labels:
+            self._drop_labels(self._early.pop(record.spans, record.n_arrived, WAITS_PER_SWEEP)[0], "orphan_labels")
         else:
-            waiter.label = entry.label
-            self._store.put(key, _encode(waiter))
-            self._end_wait(waiter, "joined")
-            if routing.default_label is None:  # Otherwise all rows are learned at the end of their wait, in order.
-                parcels.teach(waiter, entry.label)
+            self._end_waits(*self._rows.pop(record.spans, record.n_arrived, WAITS_PER_SWEEP), True, outbox)
+        self._evict(outbox)
+        return [(owner, lessons) for (owner, _), lessons in outbox.items()]
 
-    def _end_waits(self, routing: Routing, parcels: "_Parcels") -> None:
-        sources, wait = (
-            self._clocks if routing.labels else self._clocks[:1],
-            seconds_in(routing.label_wait or DEFAULT_WAIT),
+    def due(self, of_labels: bool, idle_seconds: float = 0.0) -> tuple[Sweep, int]:
+        """The sweep that would end all the waits that have run out, and about how many those are."""
+        queue, wait = self._early if of_labels else self._rows, self.routing.wait_seconds
+        spans = tuple(
+            (since, math.nextafter(until + idle_seconds - wait, -math.inf)) for since, until in self.clock.spans()
         )
-        now = min(map(_time_of_source, sources))
-        latest = max(clock.time for clocks in sources for clock in clocks)
+        return Sweep(of_labels, spans, queue.n_arrived), queue.count_within(spans)
 
-        def is_due(queue: _Queue) -> bool:
-            if queue.oldest_time() > latest + wait and now > -_NEVER:
-                queue.requeue_wild(latest + wait, latest)
-            return queue.oldest_time() < now - wait
+    def eviction_warning(self) -> str | None:
+        most = self.routing.max_waiting
+        if max(len(self._rows), len(self._early)) < most // self._n_joiners or not self.counts["evicted"]:
+            return None
+        return (
+            f"more than {most:,} rows or labels wait at once, so the oldest are dropped unlearned; raise `max_waiting`"
+        )
 
-        while (is_over := is_due(self._rows)) or len(self._rows) > routing.max_waiting:
-            key = _PREFIX + self._rows.pop().encode()
-            waiter = self._waiter(key)
-            assert waiter
-            self._store.delete(key)
-            if waiter.label is None:
-                label = routing.default_label if is_over else None
-                self._end_wait(waiter, "evicted" if not is_over else "expired" if label is None else "defaulted")
-                parcels.teach(waiter, label)
-            elif routing.default_label is not None:
-                parcels.teach(waiter, waiter.label)
-        while (is_over := is_due(self._early)) or len(self._early) > routing.max_waiting:
-            key = _PREFIX + self._early.pop().encode()
-            if (waiter := self._waiter(key)) and waiter.ticket is None:
-                self._store.delete(key)
-                self.counts["orphan_labels" if is_over else "evicted"] += 1
+    def forget_rows(self, epoch: int) -> None:
+        """The models have been reset, and know no row from before this epoch."""
+        self.counts["evicted"] += self.counts["waiting"]
+        self.counts["waiting"], self.tallies.since, self.tallies.epoch = 0, 0, epoch
 
-    def _end_wait(self, waiter: _Waiter, outcome: str) -> None:
-        self.counts[outcome] += 1
-        self.counts["waiting"] -= 1
-        if waiter.since is not None:
-            self._tallies.n_timed -= 1
-            self._tallies.since -= waiter.since
+    def _take_rows(self, notes: RowNotes, wall_time: float, outbox: _Outbox) -> None:
+        owner, epoch, counts = notes.owner, notes.epoch, self.counts
+        if epoch < self.tallies.epoch:
+            counts["evicted"] += len(notes.ids)
+            return
+        starts = self.clock.advance(owner, notes.partition, notes.times, wall_time, self.routing.wait_seconds)
+        since = int(np.partition(starts, len(starts) // 2)[len(starts) // 2]) if len(starts) else 0
+        ids: list[Any] = notes.ids
+        found = self._store.get_many([key or b"=" for key in ids] if None in ids else ids)
+        entries: dict[bytes, bytes] = {}
+        queued, n_waiting, teaches_at_once = [], 0, self.routing.default_label is None
+        for row, (key, reference, label, stored) in enumerate(
+            zip(ids, notes.references, notes.labels or repeat(None), found, strict=False)
+        ):
+            new, is_queued = _Known(label, owner, epoch, reference, since), False
+            if stored := entries.get(key, stored):
+                known = _decode(stored)
+                is_queued = known.owner != _NO_OWNER
+                if is_queued and known.epoch >= self.tallies.epoch:
+                    counts["duplicate_rows"] += 1
+                    if known.label is not None:
+                        outbox.teach(new, None)
+                        continue
+                    outbox.teach(known, None)  # The new row may be this one, put right.
+                    n_waiting, self.tallies.since = n_waiting - 1, self.tallies.since + since - known.since
+                elif not is_queued and label is None:
+                    new.label = known.label
+            if new.label is None:
+                n_waiting += 1
+            else:
+                counts["joined"] += 1
+                if teaches_at_once or not key:
+                    outbox.teach(new, new.label)
+            if key:
+                entries[key] = _encode(new)
+                if not is_queued:
+                    queued.append(row)
+        counts["waiting"] += n_waiting
+        self.tallies.since += since * n_waiting
+        self._store.put_many(entries, list(compress(ids, found)))
+        self._rows.push(list(map(ids.__getitem__, queued)), starts[queued])
 
-    def _latest_time(self) -> float:
-        return max((clock.time for clocks in self._clocks for clock in clocks), default=-_NEVER)
+    def _take_labels(self, notes: LabelNotes, wall_time: float, outbox: _Outbox) -> None:
+        found, tallies, counts = self._store.get_many(notes.ids), self.tallies, self.counts
+        entries: dict[bytes, bytes] = {}
+        early, n_joined, teaches_at_once = [], 0, self.routing.default_label is None
+        for row, (key, label, stored) in enumerate(zip(notes.ids, notes.labels, found, strict=True)):
+            if not (stored := entries.get(key, stored)):
+                entries[key] = _encode(_Known(label))
+                early.append(row)
+            elif (known := _decode(stored)).label is not None:
+                counts["duplicate_labels"] += 1
+            elif known.epoch < tallies.epoch:
+                counts["orphan_labels"] += 1
+            else:
+                known.label, n_joined, tallies.since = label, n_joined + 1, tallies.since - known.since
+                if teaches_at_once:  # Otherwise all rows are learned at the end of their waits, in order.
+                    outbox.teach(known, label)
+                entries[key] = _encode(known)
+        counts["joined"], counts["waiting"] = counts["joined"] + n_joined, counts["waiting"] - n_joined
+        tallies.early_labels += len(early)
+        tallies.has_labels_on_input |= notes.from_input
+        self._store.put_many(entries, list(compress(notes.ids, found)))
+        if early:
+            starts = np.maximum(np.nan_to_num(np.array(notes.times)[early], nan=wall_time), self.clock.now)
+            self._early.push(list(map(notes.ids.__getitem__, early)), starts)
 
-    def _waiter(self, key: bytes) -> _Waiter | None:
-        value = self._store.get(key)
-        return _decode_waiter(value) if value else None
+    def _end_waits(self, ids: list[bytes], starts: Any, are_over: bool, outbox: _Outbox) -> None:
+        """If the waits are cut short, nothing is taught: to teach only the rows that had a label would be a bias."""
+        default, tallies = self.routing.default_label, self.tallies
+        blind_until = -math.inf if tallies.blind_until is None or default is None else tallies.blind_until
+        for stored, start in zip(self._store.take_many(ids), starts.tolist(), strict=True):
+            known, is_whole = _decode(stored or b""), are_over and start > blind_until
+            if not known.reference or known.epoch < tallies.epoch:
+                continue
+            if known.label is None:
+                self.counts["waiting"], tallies.since = self.counts["waiting"] - 1, tallies.since - known.since
+                self.counts["evicted" if not is_whole else "expired" if default is None else "defaulted"] += 1
+            elif not is_whole:
+                self.counts["evicted"] += 1
+            outbox.teach(known, None if not is_whole else default if known.label is None else known.label)
 
+    def _drop_labels(self, ids: list[bytes], outcome: str) -> list[bool]:
+        """Those of them that have not found their rows meanwhile. Returns which those were."""
+        is_unmet = [bool(stored) and _decode(stored or b"").owner == _NO_OWNER for stored in self._store.get_many(ids)]
+        self.counts[outcome] += sum(map(bool, self._store.take_many(list(compress(ids, is_unmet)))))
+        return is_unmet
 
-class _Parcels(dict[int, Parcel]):
-    def __init__(self, partition: int) -> None:
-        self._partition = partition
-
-    def __missing__(self, owner: int) -> Parcel:
-        parcel = self[owner] = Parcel(self._partition)
-        return parcel
-
-    def teach(self, waiter: _Waiter, label: Label | None) -> None:
-        assert waiter.ticket is not None
-        self[waiter.owner].lessons.append(Lesson(waiter.ticket, label, waiter.partition, waiter.offset))
-
-
-def _time_of_source(clocks: list[_Clock]) -> float:
-    """That of its slowest partition with a backlog or, if none has one, the latest."""
-    backlogs = [clock.time for clock in clocks if clock.behind]
-    return min(backlogs) if backlogs else max((clock.time for clock in clocks), default=-_NEVER)
+    def _evict(self, outbox: _Outbox) -> None:
+        most, tallies = -(-self.routing.max_waiting // self._n_joiners), self.tallies
+        if (excess := min(len(self._rows) - most, WAITS_PER_SWEEP)) > 0:
+            self._end_waits(*self._rows.pop(_ALL_TIME, self._rows.n_arrived, excess), False, outbox)
+        if (excess := min(len(self._early) - most, WAITS_PER_SWEEP)) > 0:
+            ids, starts = self._early.pop(_ALL_TIME, self._early.n_arrived, excess)
+            if len(lost := starts[self._drop_labels(ids, "evicted")]):
+                tallies.blind_until = max(float(lost.max()), tallies.blind_until or -math.inf)

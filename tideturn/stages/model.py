@@ -1,182 +1,177 @@
-"""One model partition: parcels in, messages out."""
+"""One partition of the model stage: rows and lessons in; predictions, events and notes for the joiners out."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
-from typing import Any, NamedTuple, Self
+from itertools import chain, compress
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from tideturn.errors import BadRecordError
-from tideturn.formats.bundles import arrow_answers, as_messages, json_answers, read_bundle
+from tideturn.formats.bundles import arrow_answers, json_answers
+from tideturn.formats.decoder import Decoded
 from tideturn.pipeline.core import Outcome, Pipeline
-from tideturn.pipeline.input.batch import Batch
+from tideturn.pipeline.input.cells import is_nothing
 from tideturn.pipeline.input.columns import ColumnReader
-from tideturn.pipeline.input.decoding import MessageReader
-from tideturn.pipeline.messages import encode_lines, event_lines, prediction_messages
-from tideturn.pipeline.spec import Spec, resolve
-from tideturn.pipeline.state import State
-from tideturn.pipeline.store import Store
-from tideturn.pipeline.tasks.base import Totals
-from tideturn.stages.fleet import Fleet, shared_spec
-from tideturn.stages.messages import Parcel
+from tideturn.pipeline.input.decoding import decode
+from tideturn.pipeline.messages import encode_lines, event_message, prediction_messages
+from tideturn.pipeline.spec import Spec
+from tideturn.stages.labels import JoinFields, picked, rejection_of
+from tideturn.stages.messages import LabelNotes, Lessons, Rejection, RowNotes
+
+# What a joiner is given for each row, and gives back with its label: its place and number, and then its ticket.
+PLACE = np.dtype([("partition", "<i4"), ("offset", "<i8"), ("row", "<i8")])
+_place_in, _ticket_in = itemgetter(slice(PLACE.itemsize)), itemgetter(slice(PLACE.itemsize, None))
 
 
-class Rejection(NamedTuple):
-    partition: int
-    offset: int
+class Change(NamedTuple):
     key: bytes | None
-    value: bytes | None
-    fault: BadRecordError
-    position: int | None = None  # In its bundle.
+    message: dict[str, Any]
 
 
 @dataclass
-class Served:
-    keys: list[bytes | None] = field(default_factory=list)
-    predictions: list[bytes] = field(default_factory=list)
-    changes: list[tuple[int, bytes | None, bytes]] = field(default_factory=list)  # Partition, key and message.
-    clusters: list[tuple[str | None, bytes]] = field(default_factory=list)  # Group and message.
+class StageOutput:
+    rows: Decoded | None = None  # Those that `outcome` is about.
+    outcome: Outcome = field(default_factory=Outcome)
+    changes: list[Change] = field(default_factory=list)
+    clusters: list[dict[str, Any]] = field(default_factory=list)
     rejected: list[Rejection] = field(default_factory=list)
+    notes: list[RowNotes | LabelNotes] = field(default_factory=list)
+
+    def messages(self, id_field: str | None) -> list[Any]:
+        """The prediction for each row that was answered. They are made only on demand, since that takes time."""
+        if not self.rows:
+            return []
+        batch, records, _ = self.rows
+        ids = batch.values_of(id_field) if id_field else None
+        return prediction_messages(self.outcome, ids, records.partition, records.offsets)
+
+    def predictions(self, id_field: str | None) -> tuple[list[bytes | None], list[bytes]]:
+        """The same as the keys and values of records. A bundle is answered in kind."""
+        if not self.rows:
+            return [], []
+        (batch, records, bundle), runs = self.rows, self.outcome.answers
+        if bundle is None:
+            keys = list(chain.from_iterable(records.keys[first : first + len(run)] for first, run in runs))
+            return keys, encode_lines(self.messages(id_field)).split(b"\n")[:-1]
+        if isinstance(bundle, list):
+            answered = dict(zip(self.outcome.answered_rows, self.messages(id_field), strict=True))
+            answers = json_answers(list(map(answered.get, range(len(batch)))))
+        else:
+            ids = bundle[id_field] if id_field in bundle.schema.names else None
+            answers = arrow_answers(len(batch), [(first, run.columns()) for first, run in runs], ids)
+        return records.keys[:1] * len(answers), answers
 
 
-class Server:
-    """`store` is needed with `group_by` or late labels."""
+Steps = Generator[None, None, StageOutput]
 
-    def __init__(self, spec: Spec, pipeline: Pipeline, store: Store | None, fleet_counts: Any = None) -> None:
-        self.spec, self.pipeline, self._store = spec, pipeline, store
-        self._messages, self._columns = MessageReader(spec), ColumnReader(spec)
+
+class ModelStage:
+    def __init__(self, pipeline: Pipeline, partition: int = 0, epoch: int = 0, lost_rows: Sequence[Any] = ()) -> None:
+        """`lost_rows` are spans of rows that were predicted and then lost with the input. Others have their tickets."""
+        spec = pipeline.spec
+        self.pipeline, self._partition, self._epoch = pipeline, partition, epoch
+        self._fields = JoinFields(spec)
         self._labels = ColumnReader(Spec(missing_values=spec.missing_values, decimal=spec.decimal))
-        self.fleet = Fleet(spec, store, fleet_counts) if spec.group_by and store else None
+        self.n_with_id = self.n_without_id = 0  # Of the rows that were to wait for a label, since this was made.
+        self._lost_rows = lost_rows
 
-    @classmethod
-    def create(cls, options: dict[str, Any], partition: int, store: Store | None) -> Self:
-        spec = resolve(options)
-        return cls(spec, Pipeline(shared_spec(spec) if spec.group_by else spec, partition), store)
+    def process(self, rows: Decoded) -> Steps:
+        if self.pipeline.spec.late_labels:
+            return (yield from self._predict_and_note(rows))
+        return output_of(rows, (yield from self.pipeline.process_in_steps(rows.batch)))
 
-    @classmethod
-    def restore(cls, state: State, options: dict[str, Any], store: Store | None) -> Self:
-        if fleet := state.metadata.get("fleet"):
-            spec = resolve(options, msgspec.convert(fleet["spec"], Spec))
-            return cls(spec, Pipeline.restore(state, {}), store, fleet["counts"])
-        pipeline = Pipeline.restore(state, options)
-        return cls(pipeline.spec, pipeline, store)
+    def learn(self, lessons: Lessons) -> Steps:
+        output = StageOutput()
+        references, labels = lessons.references, lessons.labels
+        places = np.frombuffer(b"".join(map(_place_in, references)), PLACE)
+        for first, stop in self._lost_rows:
+            kept = np.flatnonzero((places["row"] < first) | (places["row"] >= stop)).tolist()
+            places, references, labels = places[kept], picked(references, kept), picked(labels, kept)
+        outcome = yield from self._learn(list(map(_ticket_in, references)), labels)
+        for row, fields in outcome.changes:
+            output.changes.append(Change(None, event_message(fields, *places[row].item()[:2])))
+        for row, fault in outcome.rejected:
+            label = msgspec.json.encode({self.pipeline.spec.target: labels[row]})
+            partition, offset, _ = places[row].item()
+            output.rejected.append(Rejection(partition, offset, None, label, fault))
+        return output
 
-    def state(self) -> State:
-        """With a fleet, this also brings the store up to date."""
-        state = self.pipeline.state()
-        if self.fleet:
-            self.fleet.save()
-            state.metadata["fleet"] = {"spec": self.spec, "counts": self.fleet.counts}
-        return state
+    def id_problem(self) -> str | None:
+        if not self.n_without_id:
+            return None
+        which = "some rows have no id" if self.n_with_id else "no row has had an id"
+        return f"{which} in the field {self.pipeline.spec.id!r}, so no late label can find them, and they teach nothing"
 
-    def totals(self) -> Totals:
-        """With a fleet, the model's sum is that of the answers that were really given."""
-        totals = self.pipeline.task.totals()
-        if not self.fleet or not totals.sums:
-            return totals
-        scored, loss = self.fleet.counts["scored"], self.fleet.counts["loss"]
-        served = {"model": loss if self.spec.task == "regression" else scored - loss}
-        return Totals(scored, totals.sums | served) if not self.spec.horizon else Totals()
+    def _learn(self, tickets: list[bytes], labels: list[Any]) -> Generator[None, None, Outcome]:
+        return self.pipeline.learn_pending(tickets, self._labels.read_columns(len(labels), {}, labels))
 
-    def serve(self, parcel: Parcel) -> Served:
-        served = Served()
-        if parcel.values:
-            batch = self._messages.read(parcel.values)
-            # A bundle is first met as a message that is not one object.
-            found = {row: read_bundle(parcel.values[row], self.spec.named_fields) for row in batch.unreadable}
-            bundles = {row: bundle for row, bundle in found.items() if bundle is not None}
-            first = 0
-            for row, bundle in [*sorted(bundles.items()), (len(batch), None)]:
-                if first < row:
-                    self._serve_rows(
-                        batch.take(range(first, row)) if bundles else batch, parcel, slice(first, row), served
-                    )
-                if bundle is not None:
-                    self._serve_bundle(bundle, parcel, row, served)
-                first = row + 1
-        if parcel.lessons:
-            self._teach(parcel, served)
-        return served
-
-    def _serve_rows(self, batch: Batch, parcel: Parcel, rows: slice, served: Served) -> None:
-        offsets, keys = parcel.offsets[rows], parcel.keys[rows]
-        outcome = self._hold(batch, parcel) if self.spec.late_labels else self.pipeline.process(batch)
-        if self.fleet:
-            messages = self.fleet.serve(batch, outcome, parcel.groups, parcel.partition, offsets, self.pipeline.frozen)
-        else:
-            messages = prediction_messages(batch, outcome, parcel.partition, offsets)
-        served.predictions += encode_lines(messages).split(b"\n")[:-1]
-        served.keys += chain.from_iterable(keys[first : first + len(run)] for first, run in outcome.answers)
-        served.rejected += [
-            Rejection(parcel.partition, offsets[r], keys[r], parcel.values[rows.start + r], f)
-            for r, f in outcome.rejected
-        ]
-        _add_events(outcome, parcel.partition, offsets, keys, served)
-
-    def _serve_bundle(self, bundle: Any, parcel: Parcel, row: int, served: Served) -> None:
-        is_json, n_rows = isinstance(bundle, list), len(bundle)
-        batch = self._messages.read(bundle) if is_json else self._columns.read_arrow(bundle)
-        offset, key, outcome = parcel.offsets[row], parcel.keys[row], self.pipeline.process(batch)
-        if is_json:
-            messages = prediction_messages(batch, outcome, parcel.partition, [offset] * n_rows)
-            for position in sorted(set(range(n_rows)) - set(outcome.answered_rows)) if outcome.rejected else ():
-                messages.insert(position, None)
-            answers = json_answers(messages)
-        else:
-            ids = bundle[self.spec.id] if self.spec.id in bundle.schema.names else None
-            answers = arrow_answers(n_rows, [(first, run.columns()) for first, run in outcome.answers], ids)
-        served.predictions += answers
-        served.keys += [key] * len(answers)
-        for position, fault in outcome.rejected:
-            value = as_messages(bundle[position : position + 1])[0]
-            served.rejected.append(Rejection(parcel.partition, offset, key, value, fault, position))
-        _add_events(outcome, parcel.partition, [offset] * n_rows, [key] * n_rows, served)
-
-    def _hold(self, batch: Batch, parcel: Parcel) -> Outcome:
-        """Predict the rows and keep them. Even a label that came with its row comes again as a lesson."""
-        assert self._store
-        batch.labels = np.full(len(batch), np.nan)
-        outcome = self.pipeline.process(batch)
-        for first, answers in outcome.answers:
-            pairs = zip(parcel.tickets[first:], answers.held, strict=False)
-            held = {ticket.to_bytes(8): row for ticket, row in pairs if ticket is not None}
-            for key in {ticket.to_bytes(8) for ticket in parcel.resent} & held.keys():
-                self._store.put(key, held.pop(key))
-            self._store.put_new(held)
-        return outcome
-
-    def _teach(self, parcel: Parcel, served: Served) -> None:
-        assert self._store
-        lessons, rows = [], []
-        for lesson in parcel.lessons:
-            if (held := self._store.take(lesson.ticket.to_bytes(8))) and lesson.label is not None:
-                lessons.append(lesson)
-                rows.append(held)
-        labels = self._labels.read_columns(len(rows), {}, [lesson.label for lesson in lessons])
-        outcome = self.pipeline.teach(labels, rows)
-        for position, fields in outcome.changes:
-            lesson = lessons[position]
-            served.changes.append(
-                (lesson.partition, None, event_lines([(0, fields)], lesson.partition, [lesson.offset])[:-1])
+    def _predict_and_note(self, rows: Decoded) -> Steps:
+        """Even a label that came with its row goes by way of the joiner, so that it takes its turn among the others."""
+        times, ids = self._fields.times(rows).tolist(), self._fields.ids(rows.batch)
+        labels, notes = self._fields.labels(rows.batch)[0], list[RowNotes | LabelNotes]()
+        if labels and (only_labels := self._only_labels(rows, ids, labels)):
+            notes.append(
+                LabelNotes(picked(ids, only_labels), picked(times, only_labels), picked(labels, only_labels), True)
             )
-        for position, fault in outcome.rejected:
-            label = msgspec.json.encode({self.spec.target: lessons[position].label})
-            served.rejected.append(Rejection(lessons[position].partition, lessons[position].offset, None, label, fault))
+            others = sorted(set(range(len(ids))).difference(only_labels))
+            rows, ids, times, labels = rows.take(others), *(picked(column, others) for column in (ids, times, labels))
+        first_number = self.pipeline.rows
+        outcome = yield from self.pipeline.process_in_steps(rows.batch)
+        for row, _ in outcome.rejected if labels else ():
+            labels[row] = None
+        tickets = [ticket for _, answers in outcome.answers for ticket in answers.tickets or ()]
+        waiting = outcome.answered_rows
+        if None in ids:
+            can_be_taught = [bool(ids[row] or (labels and labels[row] is not None)) for row in waiting]
+            hopeless = [ticket for ticket, can in zip(tickets, can_be_taught, strict=True) if not can]
+            yield from self._learn(hopeless, [None] * len(hopeless))
+            tickets, waiting = list(compress(tickets, can_be_taught)), list(compress(waiting, can_be_taught))
+            self.n_without_id += len(hopeless)
+        self.n_with_id += len(tickets)
+        which = None if len(waiting) == len(ids) else waiting
+        places = np.empty(len(waiting), PLACE)
+        places["partition"], places["offset"] = rows.records.partition, picked(rows.records.offsets, which)
+        places["row"] = np.add(waiting, first_number)
+        references = list(map(bytes.__add__, places.view(f"V{PLACE.itemsize}").tolist(), tickets))
+        ids, times, labels = (picked(column, which) for column in (ids, times, labels))
+        output = output_of(rows, outcome)
+        output.notes = [
+            RowNotes(self._partition, self._epoch, rows.records.partition, ids, times, references, labels),
+            *notes,
+        ]
+        return output
+
+    def _only_labels(self, rows: Decoded, ids: list[Any], labels: list[Any]) -> list[int]:
+        """The records that have an id, a label and no feature. In a table, a feature may only be empty."""
+        spec, batch, values = self.pipeline.spec, rows.batch, rows.records.values
+        labelled = [row for row, label in enumerate(labels) if label is not None and ids[row]]
+        candidates = [row for row in labelled if row not in batch.unreadable]
+        if values:
+            return [row for row in candidates if not _has_feature(spec, decode(values[row]))]
+        return [row for row in candidates if not _has_value(spec, batch.features_of(row))]
 
 
-def fleet_report(spec: Spec, counts: dict[str, Any]) -> dict[str, Any]:
-    """To go beside the shared model's report: it scores the answers that were really given."""
-    report = {key: counts[key] for key in ("groups", "served_by_own", "changes")}
-    if counts["scored"]:
-        loss = counts["loss"] / counts["scored"]
-        report |= {"served_mae": loss} if spec.task == "regression" else {"served_accuracy": 1 - loss}
-    return report
+def _has_feature(spec: Spec, record: dict[str, Any], prefix: str = "") -> bool:
+    for key, value in record.items():
+        if spec.is_feature(name := prefix + key):
+            holds_a_role = type(value) is dict and any(role.startswith(f"{name}.") for role in spec.roles)
+            if not holds_a_role or _has_feature(spec, value, f"{name}."):
+                return True
+    return False
 
 
-def _add_events(outcome: Outcome, partition: int, offsets: Sequence[int], keys: Sequence[Any], served: Served) -> None:
-    for event in outcome.changes:
-        served.changes.append((partition, keys[event[0]], event_lines([event], partition, offsets)[:-1]))
-    for event in outcome.clusters:
-        served.clusters.append((event[1].get("group"), event_lines([event], partition, offsets)[:-1]))
+def _has_value(spec: Spec, features: dict[str, Any]) -> bool:
+    given = (value for name, value in features.items() if not name.startswith(f"{spec.time}:"))
+    return any(not is_nothing(value) and value == value and value != "" for value in given)
+
+
+def output_of(rows: Decoded, outcome: Outcome) -> StageOutput:
+    records, output = rows.records, StageOutput(rows, outcome)
+    for row, fields in outcome.changes:
+        message = event_message(fields, records.partition, records.offsets[row])
+        output.changes.append(Change(records.keys[row] if records.keys else None, message))
+    output.clusters = [event_message(fields, records.partition, records.offsets[r]) for r, fields in outcome.clusters]
+    output.rejected = [rejection_of(rows, row, fault) for row, fault in outcome.rejected]
+    return output

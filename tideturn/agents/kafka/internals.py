@@ -1,7 +1,7 @@
-"""Makes Faust deliver one event per fetch, and leaves the input offsets to us.
+"""Every use of a private name of Faust or aiokafka. This is why both are pinned, and checked when a worker starts.
 
-Faust spends some 70 microseconds on an event, twenty times the budget for a row. This file
-reaches into the consumers of Faust and aiokafka, which is why both are pinned.
+Most of it makes Faust deliver one event per fetch, and leave the input offsets to us. Faust spends some 70
+microseconds on an event, twenty times the budget for a row.
 """
 
 import functools
@@ -9,38 +9,69 @@ import logging
 import time
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter
 from typing import Any
 
 import faust
-from aiokafka.consumer.fetcher import FetchResult
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.consumer.fetcher import Fetcher, FetchResult, PartitionRecords
+from faust.stores import rocksdb
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 from faust.types.tuples import ConsumerMessage
 
-ROWS_PER_FETCH = 2000
+from tideturn.agents.kafka.fetches import ROWS_PER_FETCH, Fetch
+from tideturn.errors import TideturnError
+
 # aiokafka keeps one request in flight per broker, so this bounds how long a seek waits for data.
 _FETCH_WAIT_MS = 200
 # Faust drops an event whose offset is under the last one's, as it would be after a seek.
 _STAND_IN_OFFSET = 1 << 62
 
 
-@dataclass(slots=True)
-class Fetch:
-    """All committed records of a partition from offset `first` up to `end`. There may be none."""
+_PRIVATE_NAMES: dict[Any, tuple[str, ...]] = {
+    AIOKafkaAdminClient: ("_send_request",),
+    AIOKafkaConsumer: ("_isolation_level", "_fetch_max_wait_ms", "_fetcher"),
+    AIOKafkaProducer: ("_sender",),
+    Fetcher: ("_proc_fetch_request", "_records"),
+    FetchResult: ("_partition_records", "_assignment"),
+    PartitionRecords: ("_consumer_record", "_records", "_records_iterator"),
+    driver.AIOKafkaConsumerThread: ("_create_worker_consumer", "_ensure_consumer"),
+    driver.Consumer: ("_new_consumer_thread", "_to_message"),
+    driver.Producer: ("_producer",),
+    rocksdb.Store: ("_db_for_partition",),
+}
 
-    partition: int
-    first: int
-    end: int
-    records: list[Any]  # Each has `offset`, `timestamp`, `key` and `value`.
-    taken_at: float
-    n_behind: int  # Offsets that the broker had beyond `end`.
-    n_compacted: int = 0  # Offsets that held neither a record, an aborted record nor a transaction's marker.
 
-    def __repr__(self) -> str:
-        return f"Fetch({self.partition}, {self.first}, {self.end})"  # Users' data stays out of logs.
+def check_internals() -> None:
+    """To set an attribute that has been renamed would not fail, and could mean reading aborted records."""
+    for kind, names in _PRIVATE_NAMES.items():
+        set_by_constructor = getattr(getattr(kind.__init__, "__code__", None), "co_names", ())
+        for name in names:
+            if not hasattr(kind, name) and name not in set_by_constructor:
+                raise TideturnError(
+                    f"{kind.__module__}.{kind.__name__} has no {name}: install the versions of faust-streaming and "
+                    "aiokafka that tideturn requires"
+                )
+
+
+def database_of(table: Any, partition: int) -> Any:
+    """The table's own methods find the partition from the current event, and a timer has none."""
+    return table.data._db_for_partition(partition)
+
+
+async def refresh_metadata(app: Any) -> None:
+    await app.producer._producer.client.force_metadata_update()
+
+
+async def send_request(admin: Any, request: Any) -> Any:
+    return await admin._send_request(request)
+
+
+def abandon_sends(producer: Any) -> None:
+    producer._sender.sender_task.cancel()
 
 
 class _Batches:

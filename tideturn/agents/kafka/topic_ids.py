@@ -14,6 +14,7 @@ from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Int64, Schema, TaggedFields
 
 from tideturn.agents.kafka.clients import open_admin
+from tideturn.agents.kafka.internals import send_request
 from tideturn.config import PipelineConfig
 from tideturn.errors import TideturnError
 
@@ -72,7 +73,7 @@ class _MetadataRequest(Request[_MetadataStruct]):  # type: ignore[misc]
 async def read_topic_ids(admin: Any, names: Collection[str]) -> dict[str, str | None]:
     """None for a topic that does not exist. The id is empty on a cluster that has none."""
     try:
-        response = await admin._send_request(_MetadataRequest(names))
+        response = await send_request(admin, _MetadataRequest(names))
     except NotImplementedError:  # The broker is too old to have ids.
         existing = await admin.list_topics()
         return {name: "" if name in existing else None for name in names}

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 from aiokafka import TopicPartition
 
+from tideturn.agents.kafka.admin import describe_topics
 from tideturn.agents.kafka.clients import (
-    describe_topics,
     fill_batch,
     offset_range,
     open_producer,
@@ -19,6 +19,7 @@ from tideturn.agents.kafka.clients import (
 from tideturn.config import PipelineConfig
 from tideturn.errors import StateError, TideturnError
 from tideturn.pipeline.state import FORMAT_VERSION
+from tideturn.security import Broker
 from tideturn.topics import Commit, Topics
 
 _BATCH_BYTES = 512 * 1024
@@ -31,6 +32,11 @@ def first_commit(topics: Topics, epoch: int = 0) -> Commit:
 
 async def read_commit(reader: Any, topics: Topics, partition: int) -> Commit:
     """The latest commit record. It is final only once `open_transactions` has fenced all others."""
+    record = await read_last_record(reader, topics, partition)
+    return first_commit(topics) if record is None else decode_commit(record, topics)
+
+
+async def read_last_record(reader: Any, topics: Topics, partition: int) -> bytes | None:
     log = TopicPartition(topics.commits, partition)
     start, end = await offset_range(reader, log)
     span, first = 16, end
@@ -38,10 +44,10 @@ async def read_commit(reader: Any, topics: Topics, partition: int) -> Commit:
         first, span = max(start, end - span), span * 16
         records = [record async for record in read_range(reader, log, first, end)]
         if records:
-            return decode_commit(records[-1].value or b"", topics)
+            return bytes(records[-1].value or b"")
     if start:
         raise StateError(f"its commit records were deleted from {topics.commits}")
-    return first_commit(topics)
+    return None
 
 
 async def refuse_taken_name(admin: Any, config: PipelineConfig) -> None:
@@ -87,6 +93,10 @@ class Send(NamedTuple):
     values: Sequence[bytes | None]
     headers: Sequence[Any] = ()
 
+    @classmethod
+    def unkeyed(cls, topic: str, partition: int, values: Sequence[bytes]) -> "Send":
+        return cls(topic, partition, [None] * len(values), values)
+
 
 class Transactions:
     """Those of one partition of a stage."""
@@ -109,8 +119,8 @@ class Transactions:
         await self.write(Send(self._topics.commits, self._partition, [_COMMIT_KEY], [msgspec.json.encode(commit)]))
         for place in list(self._batches):
             await self._send(*place)
-        if show_lag and commit.watermark is not None:
-            offsets = {TopicPartition(self._topics.input, self._partition): commit.watermark}
+        if show_lag and commit.committed_offset is not None:
+            offsets = {TopicPartition(self._topics.input, self._partition): commit.committed_offset}
             await self._producer.send_offsets_to_transaction(offsets, self._topics.group)
         # aiokafka would commit even though a batch had failed.
         for delivery in self._deliveries:
@@ -129,8 +139,8 @@ class Transactions:
 
 
 @asynccontextmanager
-async def open_transactions(config: PipelineConfig, partition: int) -> AsyncIterator[Transactions]:
+async def open_transactions(broker: Broker, topics: Topics, partition: int) -> AsyncIterator[Transactions]:
     """Become the partition's only writer: the broker ends its last transaction and fences all others."""
-    transactional_id = config.topics.transactional_id(partition)
-    async with open_producer(config.broker, transactional_id=transactional_id, max_batch_size=_BATCH_BYTES) as producer:
-        yield Transactions(producer, config.topics, partition)
+    transactional_id = topics.transactional_id(partition)
+    async with open_producer(broker, transactional_id=transactional_id, max_batch_size=_BATCH_BYTES) as producer:
+        yield Transactions(producer, topics, partition)

@@ -7,21 +7,25 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tideturn.agents.monitoring.status import LATENCY_BOUNDS, PartitionStatus, Reading, Sample, StageStatus
+from tideturn.agents.monitoring.status import LATENCY_BOUNDS, PartitionStatus, StageStatus
 from tideturn.errors import REJECTION_CODES
+from tideturn.pipeline.tasks.base import Reading, Sample, Task
+from tideturn.pipeline.tasks.registry import task_type
 from tideturn.topics import Progress
 
 _Counter, _Gauge = CounterMetricFamily, GaugeMetricFamily
 _CURVE = ("class", "threshold")
-_KINDS = {"clustering": ("clusters",)}
-_SUPERVISED_KINDS = ("shift", "drift", "sampling")
 
 # Each also has the labels `pipeline` and `partition`, and its name begins with "tideturn_".
 METRICS: dict[str, tuple[Any, tuple[str, ...], str]] = {
     "recovering": (_Gauge, ("stage",), "1 until the partition has recovered; it then has no other metric"),
     "rows": (_Counter, (), "Rows that reached the model, rejected ones included"),
     "rejected_rows": (_Counter, ("stage", "reason"), "Records set aside"),
-    "lag_records": (_Gauge, ("stage",), "Offsets of the stage's input that it has yet to take"),
+    "lag_records": (
+        _Gauge,
+        ("stage",),
+        "Records of the stage's input that it has yet to take; for an internal log, about as many rows",
+    ),
     "latency_seconds": (HistogramMetricFamily, ("stage",), "From a record's Kafka timestamp to its output's commit"),
     "scored_rows": (_Counter, (), "Rows whose prediction was compared with a label"),
     "correct_rows": (_Counter, (), "Scored rows that the model got right"),
@@ -97,7 +101,7 @@ def _samples(status: PartitionStatus, progress: Progress, reading: Reading) -> I
         # A counter must be seen at 0, or its first rise is lost.
         yield from (("rejected_rows", (role, code), progress.rejected.get(code, 0)) for code in REJECTION_CODES)
     if role == "model":
-        yield from _model_samples(progress, status.config.spec.task)
+        yield from _model_samples(progress, task_type(status.config.spec))
     drift: dict[tuple[str, ...], float] = {}
     for sample in reading():
         if sample[0] == "feature_drift_ratio":
@@ -109,14 +113,14 @@ def _samples(status: PartitionStatus, progress: Progress, reading: Reading) -> I
     yield from (("feature_drift_ratio", labels, value) for labels, value in drift.items())
 
 
-def _model_samples(progress: Progress, task: str) -> Iterator[Sample]:
+def _model_samples(progress: Progress, task: type[Task]) -> Iterator[Sample]:
     yield "rows", (), progress.rows
-    yield from (("changes", (kind,), progress.changes.get(kind, 0)) for kind in _KINDS.get(task, _SUPERVISED_KINDS))
+    yield from (("changes", (kind,), progress.changes.get(kind, 0)) for kind in task.event_kinds)
     if last := progress.last_change:
         yield "last_change_timestamp_seconds", (last.kind, last.feature), last.time
     if progress.sums:
         yield "concept", (), progress.concept
         yield "scored_rows", (), progress.scored
-        metric = "absolute_error" if task == "regression" else "correct_rows"
+        metric = task.summed_metric
         for name, total in progress.sums.items():
             yield (metric, (), total) if name == "model" else (f"baseline_{metric}", (name,), total)

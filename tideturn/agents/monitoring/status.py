@@ -2,15 +2,13 @@
 
 import bisect
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tideturn.config import PipelineConfig
+from tideturn.pipeline.tasks.base import Reading
 from tideturn.topics import Progress
-
-Sample = tuple[str, tuple[str, ...], float]  # A metric's name, its own labels' values, and its value.
-Reading = Callable[[], Iterator[Sample]]  # Over copies, so that any thread may call it.
 
 STUCK_SECONDS = 90.0
 FAILING_SECONDS = 30.0  # Longer than a broker's failover takes.

@@ -6,9 +6,9 @@ no stale disk can hold a wrong value, and a deposed worker's late writes and del
 
 import asyncio
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from aiokafka import TopicPartition
@@ -64,11 +64,20 @@ async def read_checkpoint(index_keys: Sequence[str], disk: Any, reader: Any, cha
     return unpack(bytes(index.manifest), segments.__getitem__)
 
 
+class Changelog(NamedTuple):
+    """One partition of the table."""
+
+    place: TopicPartition
+    # This gives the local copy. It is not kept, because Faust closes a database by dropping its last reference.
+    disk: Callable[[], Any]
+    send: Callable[[bytes, bytes | None], Awaitable[Any]]
+    reserved_keys: tuple[bytes, ...] = ()  # Those on the disk that are not ours.
+
+
 class Checkpoints:
-    def __init__(self, table: Any, partition: int) -> None:
-        self._table, self._partition = table, partition
+    def __init__(self, table: Changelog) -> None:
+        self._table, self._changelog, self._partition = table, table.place, table.place.partition
         self._committed: dict[str, str] = {}  # Keys by checksum. Only these are known to be in Kafka.
-        self._changelog = TopicPartition(table.changelog_topic.get_topic_name(), partition)
         self._keys_of: dict[tuple[str, ...], list[str]] = {}  # Of the current checkpoint, and the kept ones.
         self._written: dict[str, str] = {}
         self._obsolete: list[bytes] = []
@@ -76,9 +85,7 @@ class Checkpoints:
 
     @property
     def _disk(self) -> Any:
-        # The table's own methods find the partition from the current event, and a timer has none.
-        # The handle is not kept, because Faust closes a database by dropping its last reference.
-        return self._table.data._db_for_partition(self._partition)
+        return self._table.disk()
 
     @property
     def is_in_kafka(self) -> bool:
@@ -113,7 +120,7 @@ class Checkpoints:
         self._keys_of = {kept.checkpoint: self._keys_of.get(kept.checkpoint, []) for kept in history}
         self._keys_of[index_keys] = list(keys.values())
         live = {key.encode() for each in self._keys_of.values() for key in each}
-        live |= {CLOSING_KEY, self._table.data.offset_key}
+        live |= {CLOSING_KEY, *self._table.reserved_keys}
         # Listed before the commit, whose success proves that none of these is a successor's.
         self._obsolete = [key for key in self._disk.keys() if key not in live]  # noqa: SIM118
         return index_keys
@@ -137,6 +144,6 @@ class Checkpoints:
                     del self._disk[key]
 
     async def _send(self, entries: Iterable[tuple[bytes, bytes | None]]) -> None:
-        sends = [self._table.send_changelog(self._partition, key, value) for key, value in entries]
+        sends = [self._table.send(key, value) for key, value in entries]
         # Faust raises if a send's future has been cancelled by the time that it is delivered.
         await asyncio.shield(asyncio.gather(*sends))

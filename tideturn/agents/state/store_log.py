@@ -1,6 +1,7 @@
 """Keeping a partition's store safe: its changes go to a compacted topic, in the checkpoint's transaction."""
 
 from collections.abc import Callable
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,11 @@ from aiokafka import TopicPartition
 
 from tideturn.agents.kafka.clients import offset_range, read_range
 from tideturn.agents.kafka.transactions import Send, Transactions
-from tideturn.pipeline.store import Store
+from tideturn.agents.turns import give_way
+from tideturn.pipeline.store import DiskStore
 from tideturn.topics import Commit
+
+_RECORDS_PER_STEP = 2000
 
 
 def epoch_prefix(epoch: int) -> bytes:
@@ -19,7 +23,7 @@ def epoch_prefix(epoch: int) -> bytes:
 class StoreLog:
     def __init__(self, topic: str, partition: int, epoch: int, data_dir: Path) -> None:
         self._log, self._prefix = TopicPartition(topic, partition), epoch_prefix(epoch)
-        self.store = Store(Path(data_dir, f"store-{partition}"))
+        self.store = DiskStore(Path(data_dir, f"store-{partition}"))
         self._outdated: set[bytes] = set()  # Keys from before a reset, to be deleted.
 
     async def recover(self, commit: Commit, reader: Any, on_progress: Callable[[], None]) -> None:
@@ -37,19 +41,23 @@ class StoreLog:
             if self.store.is_full:
                 self.store.flush()
                 on_progress()
+                await give_way()
         self.confirm(commit)
 
     async def write_changes(self, transactions: Transactions) -> None:
-        keys = [*(self._prefix + key for key in self.store.changes), *self._outdated]
-        await transactions.write(
-            Send(
-                self._log.topic,
-                self._log.partition,
-                keys,
-                [*self.store.changes.values(), *[None] * len(self._outdated)],
-            )
+        changes = chain(
+            ((self._prefix + key, value) for key, value in self.store.changes.items()),
+            zip(self._outdated, repeat(None)),
         )
+        while part := list(islice(changes, _RECORDS_PER_STEP)):
+            await transactions.write(Send(*self._log, *zip(*part, strict=True)))
+            await give_way()
         self._outdated.clear()
+
+    async def write_early(self, transactions: Transactions) -> None:
+        """For a checkpoint too large for memory. Until it is committed, the disk then counts as that of none."""
+        await self.write_changes(transactions)
+        self.store.flush()
 
     def confirm(self, commit: Commit) -> None:
         self.store.flush(_version(commit))

@@ -9,7 +9,7 @@ from rich.table import Table
 from tideturn.cli.display.console import out, percent, printable
 
 _ROWS_SHOWN, _FIELDS_SHOWN = 20, 8
-_FLEET_COUNTS = ("groups", "served_by_own", "served_accuracy", "served_mae")
+_GROUP_COUNTS = ("groups", "served_by_own")
 BASELINE = "  always"
 
 
@@ -75,7 +75,7 @@ def explain_change(change: dict[str, Any]) -> str:
         text += f", {'back to' if change['returning'] else 'new'} concept {change['concept']}"
     if change.get("where"):
         text += ", where " + ", ".join(f"{cell['field']} is {cell['value']}" for cell in change["where"][:3])
-    return printable(text + (f", in group {change['group']}" if "group" in change else ""))
+    return printable(text + (f", in group {change['group']}" if change.get("group") else ""))
 
 
 def print_report(report: dict[str, Any], changes: Sequence[dict[str, Any]]) -> None:
@@ -99,7 +99,7 @@ def print_report(report: dict[str, Any], changes: Sequence[dict[str, Any]]) -> N
             for c in commonest
         ]
         out.print(table(["class", "rows", "precision", "recall", "PR AUC"], classes))
-    if counts := report.get("labels") or {key: report[key] for key in _FLEET_COUNTS if key in report}:
+    for counts in filter(None, [{key: report[key] for key in _GROUP_COUNTS if key in report}, report.get("labels")]):
         out.print(", ".join(f"{key.replace('_', ' ')} {figure(value)}" for key, value in counts.items()))
     for change in changes:
         out.print(describe_change(change))

@@ -20,7 +20,8 @@ from tideturn.pipeline.changes.watching import (
     WATCH,
     watch_rows,
 )
-from tideturn.pipeline.features.schema import Rows, Schema
+from tideturn.pipeline.features.rows import Rows
+from tideturn.pipeline.features.schema import Schema
 from tideturn.pipeline.spec import Spec
 from tideturn.pipeline.tasks.base import Event
 
@@ -73,6 +74,10 @@ class Monitor:
         self._watch_span(rows, answers, first, len(rows.labels), noticed is None, events)
         return events
 
+    @property
+    def n_rows(self) -> int:
+        return int(self._watch["rows"])
+
     def evidence(self) -> Floats:
         """Per feature, how near it is to a `sampling` event, which comes at 1."""
         return np.array(self._fields["evidence"])
@@ -87,11 +92,15 @@ class Monitor:
             "history": self._history[: -(-self._watch["rows"] // HISTORY_STEP)],
         }
 
-    def restore(self, arrays: Arrays) -> None:
+    def restore(self, arrays: Arrays, shape: Shape) -> None:
+        """Called on a new monitor, with the shape at the time of saving. The sensitivity is today's."""
+        self.reshape(shape)
         self._watches[:] = arrays["watches"]
         self._detectors, self._class_rows, self._fields = arrays["detectors"], arrays["class_rows"], arrays["fields"]
         self._pairs, self._history = arrays["pairs"], resized(arrays["history"], HISTORY_LENGTH)
         self._memory.restore(arrays)
+        self._detectors["threshold"] = self._fresh_detector["threshold"]
+        inputs.restart(self._fields, np.array(self._schema.newly_unread, np.int64))  # Their going is no news.
 
     def _watch_span(self, rows: Rows, answers: Any, first: int, stop: int, alarms: bool, events: list[Event]) -> None:
         while True:

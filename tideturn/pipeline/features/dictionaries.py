@@ -9,7 +9,7 @@ when it has been absent for far longer than its count so far would explain.
 
 import numpy as np
 
-from tideturn.learners.base import Ints
+from tideturn.learners.base import Ints, resized
 from tideturn.learners.compiling import inline_kernel, kernel
 
 ABSENT = -1
@@ -28,6 +28,14 @@ _FADE_PERIOD = 32  # Hits are halved after this many values per entry.
 
 def new_dictionaries(count: int, capacity: int) -> Ints:
     return np.zeros((count, COUNTERS + 1, max(capacity, CLOCK + 1)), np.int64)
+
+
+def with_capacity(dictionaries: Ints, capacity: int) -> Ints:
+    """The same entries with other room. None is ever dropped, since learners know it by its code."""
+    capacity = max(capacity, CLOCK + 1, int(dictionaries[:, COUNTERS, SIZE].max(initial=0)))
+    if capacity == dictionaries.shape[2]:
+        return dictionaries
+    return resized(dictionaries, len(dictionaries), COUNTERS + 1, capacity)
 
 
 @inline_kernel
@@ -70,7 +78,7 @@ def count_value(dictionary: Ints, key: int, position: int) -> None:
         dictionary[WAITING_HITS, seat] += 1 if dictionary[WAITING_KEYS, seat] == key else -1
         counters[HAND] = (counters[HAND] + 1) % capacity
     counters[CLOCK] += 1
-    if counters[CLOCK] == _FADE_PERIOD * capacity:
+    if counters[CLOCK] >= _FADE_PERIOD * capacity:
         counters[CLOCK] = 0
         for i in range(capacity):
             dictionary[HITS, i] >>= 1

@@ -27,7 +27,9 @@ SEEN_KEY, FIELD, NUMERIC_FEATURE, POSITION, FLAGS = range(5)
 # Flags on a cell, as bits.
 NEW_NUMERIC, NEW_CATEGORICAL, NEW_CATEGORY, NOT_A_NUMBER, OUT_OF_RANGE, NEW_CLASS = 1, 2, 4, 8, 16, 32
 BAD_TARGET = 64
-NOVELTIES = NEW_NUMERIC | NEW_CATEGORICAL | NEW_CATEGORY | NEW_CLASS
+_NEW_FEATURES = NEW_NUMERIC | NEW_CATEGORICAL | NEW_CATEGORY
+# What `check_labels` finds a label to be.
+USABLE, MISSING, UNUSABLE = range(3)
 
 
 @inline_kernel
@@ -72,7 +74,20 @@ def _flag_for_new_field(cell: float) -> int:
     return NEW_CATEGORICAL if _bits(cell) >> TAG_SHIFT == TEXT_TAG else 0
 
 
-@row_kernel(usual=(1, 0))
+@row_kernel()
+def check_labels(label_cells: Floats, numeric_target: bool, missing_numbers: Floats, found: Ints) -> None:
+    """As `encode_rows` would take them, for stages that pass labels on and have no schema."""
+    for i in range(len(label_cells)):
+        target = _unboolean(label_cells[i])
+        if _is_missing(target, missing_numbers):
+            found[i] = MISSING
+        elif numeric_target:
+            found[i] = UNUSABLE if _flag_for_number(target) else USABLE if target == target else MISSING
+        else:
+            found[i] = UNUSABLE if abs(target) == np.inf else USABLE
+
+
+@row_kernel()
 def encode_rows(
     cells: Floats,
     columns: Ints,
@@ -80,6 +95,7 @@ def encode_rows(
     label_cells: Floats,
     first: int,
     stop: int,
+    in_stream: bool,
     learning: bool,
     numeric_target: bool,
     fields: Ints,
@@ -88,6 +104,7 @@ def encode_rows(
     missing_numbers: Floats,
     notes: Ints,
     rows: Floats,
+    keys: Ints,
     labels: Ints,
     targets: Floats,
 ) -> tuple[int, int]:
@@ -95,7 +112,8 @@ def encode_rows(
 
     It stops at a faulty row and, when learning, at one that brings a new field, category or class.
     That row has then changed nothing, and its cells' flags are in `notes`. When not learning,
-    nothing changes at all: a new field is missing, and a new category is OTHER.
+    a new field is missing and a new category is OTHER. Labels are read, and stop it if they are new, only `in_stream`.
+    `keys` gets what identifies each category, whether or not it has a code.
     """
     same_columns = len(starts) == 0
     n_noted = 0
@@ -121,11 +139,11 @@ def encode_rows(
             if (feature >= 0) & ((abs(cell) <= MAX_MAGNITUDE) | (np.float64(cell).view(np.int64) == _NAN_BITS)):
                 row[np.uint64(feature)] = cell
             else:
-                flag = _encode_cell(cell, j, fields, dictionaries, missing_numbers, notes, row)
+                flag = _encode_cell(cell, j, fields, dictionaries, missing_numbers, notes, row, keys[i])
             notes[FLAGS, j] = flag
             flags |= flag
         labels[i], targets[i], target = UNLABELLED, np.nan, _unboolean(label_cells[first + i])
-        if learning and not _is_missing(target, missing_numbers):
+        if in_stream and not _is_missing(target, missing_numbers):
             if not numeric_target:
                 position = find(classes[KEYS], classes[COUNTERS, SIZE], _bits(target))
                 labels[i] = classes[CODES, position]
@@ -134,7 +152,8 @@ def encode_rows(
                 flags |= BAD_TARGET
             elif target == target:
                 labels[i], targets[i] = 0, target
-        if flags & (-1 if learning else ~NOVELTIES):
+        flags &= -1 if learning else ~_NEW_FEATURES
+        if flags:
             return i, flags
         if labels[i] != UNLABELLED and not numeric_target:
             count_label(classes, labels[i])
@@ -148,7 +167,7 @@ def encode_rows(
 
 @inline_kernel
 def _encode_cell(
-    cell: float, j: int, fields: Ints, dictionaries: Ints, missing_numbers: Floats, notes: Ints, row: Floats
+    cell: float, j: int, fields: Ints, dictionaries: Ints, missing_numbers: Floats, notes: Ints, row: Floats, keys: Ints
 ) -> int:
     if _is_missing(cell, missing_numbers):
         return 0
@@ -160,6 +179,7 @@ def _encode_cell(
         row[feature] = cell if cell == cell else np.nan
         return _flag_for_number(cell)
     dictionary = dictionaries[fields[DICTIONARY, field]]
+    keys[feature] = _bits(cell)
     position = notes[POSITION, j] = find(dictionary[KEYS], dictionary[COUNTERS, SIZE], _bits(cell))
     if position != ABSENT:
         row[feature] = OTHER + 1 + dictionary[CODES, position]

@@ -1,7 +1,8 @@
 """The fields, categories and classes met so far, and the admission of new ones."""
 
 import math
-from typing import Any, NamedTuple
+import re
+from typing import Any
 
 import numpy as np
 
@@ -10,12 +11,17 @@ from tideturn.learners.base import Arrays, Floats, Ints, Names, Shape
 from tideturn.pipeline.features.dictionaries import (
     ABSENT,
     CLOCK,
+    CODES,
     COUNTERS,
+    HAND,
+    KEYS,
     N_REPLACED,
+    SIZE,
     enter,
     new_dictionaries,
     replace_class,
     stalest_class,
+    with_capacity,
 )
 from tideturn.pipeline.features.encoding import (
     BAD_TARGET,
@@ -31,47 +37,43 @@ from tideturn.pipeline.features.encoding import (
     encode_rows,
     key_of,
 )
+from tideturn.pipeline.features.rows import Rows, Use
 from tideturn.pipeline.input.batch import Batch, name_keys
-from tideturn.pipeline.input.cells import LARGEST_EXACT, NESTED_TYPES, as_json_value
-from tideturn.pipeline.input.spellings import is_in_doubt, plain_text, spelled_number
+from tideturn.pipeline.input.cells import LARGEST_EXACT, as_json_value
+from tideturn.pipeline.input.labels import doubt_about, label_fault, missing_numbers
+from tideturn.pipeline.input.spellings import spelled_number
 from tideturn.pipeline.spec import Spec
 
 MAX_FRACTIONAL_CLASSES = 20  # Enough for half-star ratings; more means a continuous target.
-MAX_LABEL_LENGTH = 1000
+_MAX_CLASSES_OF_ALL_GROUPS = 4096
+_RETIRED, _LAG = re.compile(r" \(retired, column \d+\)$"), re.compile(r":lag\d+$")
 _SHOWN_LENGTH = 100  # Of a category. Its identity is the hash of the whole text.
 _CELLS_PER_STEP = 1 << 15  # Few enough to stay in the CPU's cache between kernels.
 
 
-class Rows(NamedTuple):
-    features: Floats  # [row, feature]
-    labels: Ints  # A class, or UNLABELLED; for regression, 0 where there is a target.
-    targets: Floats  # For regression; NaN where there is none.
-    times: Floats | None
-    texts: list[dict[str, str]] | None = None  # Each row's categories in full, for a learner that `reads_text`.
-
-
 class Schema:
     def __init__(self, spec: Spec) -> None:
-        self._spec, self._numeric_target = spec, spec.task == "regression"
+        self._spec, self.has_numeric_target = spec, spec.task == "regression"
+        # `max_classes` holds for each model, and the groups' classes may all differ.
+        self._max_classes = _MAX_CLASSES_OF_ALL_GROUPS if spec.group_by else spec.max_classes
         self.features: list[str] = []
         self.categories: dict[str, list[str]] = {}  # By categorical feature, in feature order, then by code.
         self.classes: list[Any] = []
+        self.newly_unread: list[int] = []  # The features that `restore` found the policy to have retired or ignored.
         self._dictionaries = new_dictionaries(0, spec.max_categories)
-        self._class_dictionary = new_dictionaries(1, spec.max_classes)[0]
-        numbers = map(spelled_number, sorted(spec.missing_values))
-        self._missing_numbers = np.array([number for number in numbers if number is not None], np.float64)
+        self._class_dictionary = new_dictionaries(1, self._max_classes)[0]
+        self._missing_numbers = missing_numbers(spec)
         self._notes, self._n_notes = np.zeros((FLAGS + 1, 0), np.int64), 0
         self._add_features(spec.declared_fields)
 
     @property
     def shape(self) -> Shape:
-        # Room for categories doubles, so that learners are seldom reshaped.
-        bounds = {name: max(4, 1 << len(values).bit_length()) for name, values in self.categories.items()}
-        return Shape(tuple(bounds.get(name, 0) for name in self.features), len(self.classes))
+        return _shape(self.features, self.categories, self.classes)
 
     @property
     def names(self) -> Names:
-        categories = [["(other)", *self.categories[f]] if f in self.categories else [] for f in self.features]
+        values = _with_lagged_classes(self.categories, self.classes)
+        categories = [["(other)", *values[name]] if name in values else [] for name in self.features]
         return Names(self.features, categories, self.classes)
 
     @property
@@ -83,27 +85,40 @@ class Schema:
         values = batch.features_of(row)
         return {name: _category_text(values[name]) for name in self.categories if name in values}
 
-    def encode(self, batch: Batch, first: int, stop: int, learning: bool) -> tuple[Rows, int]:
+    def name_of_category(self, feature: int, key: int) -> str | None:
+        """None if the value has no code."""
+        name = self.features[feature]
+        if _LAG.search(name) and not self.categories[name]:
+            return str(self.classes[key - 1])
+        dictionary = self._dictionaries[self._dictionary_of[name]]
+        found = np.flatnonzero(dictionary[KEYS, : dictionary[COUNTERS, SIZE]] == key)
+        return self.categories[name][dictionary[CODES, found[0]]] if len(found) else None
+
+    def category_keys(self, n_rows: int) -> Ints:
+        """[row, feature], for the rows that `encode` has just given: what identifies each category that they have."""
+        return self._keys[:n_rows]
+
+    def encode(self, batch: Batch, first: int, stop: int, use: Use) -> tuple[Rows, int]:
         """Rows from `first` on, valid until the next call, and the next row's flags."""
-        n_rows, flags = self._encode(batch, first, min(stop, first + len(self._rows)), learning)
+        n_rows, flags = self._encode(batch, first, min(stop, first + len(self._rows)), use)
         times = None if batch.times is None else batch.times[first : first + n_rows]
         return Rows(self._rows[:n_rows], self._labels[:n_rows], self._targets[:n_rows], times), flags
 
-    def encode_one(self, batch: Batch, learning: bool) -> Rows | None:
+    def encode_one(self, batch: Batch, use: Use) -> Rows | None:
         """The first row, unless it has a flag."""
-        return None if self._encode(batch, 0, 1, learning)[1] else self._one_row
+        return None if self._encode(batch, 0, 1, use)[1] else self._one_row
 
     def features_of(self, batch: Batch) -> Floats:
         """Every row's features, as a query sees them. A bad cell is missing."""
         features, row = np.empty((len(batch), len(self.features))), 0
         while row < len(batch):
-            n_rows, flags = self._encode(batch, row, min(len(batch), row + len(self._rows)), learning=False)
+            n_rows, flags = self._encode(batch, row, min(len(batch), row + len(self._rows)), Use.QUERY)
             n_rows += bool(flags)
             features[row : row + n_rows] = self._rows[:n_rows]
             row += n_rows
         return features
 
-    def _encode(self, batch: Batch, first: int, stop: int, learning: bool) -> tuple[int, int]:
+    def _encode(self, batch: Batch, first: int, stop: int, use: Use) -> tuple[int, int]:
         if self._n_notes < len(batch.columns):
             self._notes, self._n_notes = np.zeros((FLAGS + 1, len(batch.columns)), np.int64), len(batch.columns)
         return encode_rows(
@@ -113,14 +128,16 @@ class Schema:
             batch.labels,
             first,
             stop,
-            learning,
-            self._numeric_target,
+            use is not Use.QUERY,
+            use is Use.LEARN,
+            self.has_numeric_target,
             self._fields,
             self._dictionaries,
             self._class_dictionary,
             self._missing_numbers,
             self._notes,
             self._rows,
+            self._keys,
             self._labels,
             self._targets,
         )
@@ -129,7 +146,7 @@ class Schema:
         """Why the features of the row at which `encode` has just stopped are refused, if they are."""
         cells = self._flagged_cells(batch, row, flags)
         for name, value, flag, _ in cells:
-            if flag in (NOT_A_NUMBER, NEW_CATEGORICAL) and (doubt := _doubt_about(value)):
+            if flag in (NOT_A_NUMBER, NEW_CATEGORICAL) and (doubt := doubt_about(value)):
                 return BadRecordError("not_a_number", f"{quoted(name)} holds {quoted(value)}{doubt}")
             if flag == NOT_A_NUMBER:
                 return BadRecordError("not_a_number", f"{quoted(name)} is numeric, but holds {quoted(value)}")
@@ -142,25 +159,18 @@ class Schema:
             return BadRecordError("too_many_features", detail)
         return None
 
-    def refuse_label(self, batch: Batch, row: int, flags: int) -> BadRecordError | None:
+    def refuse_label(self, batch: Batch, row: int, flags: int, use: Use) -> BadRecordError | None:
         """Why that row's label cannot be learned, if it cannot."""
         if not flags & (BAD_TARGET | NEW_CLASS):
             return None
         label = batch.label_of(row)
-        if isinstance(label, NESTED_TYPES):
-            return BadRecordError("unsupported_value", "the target must be a single value, not an object or array")
-        if flags & BAD_TARGET:
-            doubt = _doubt_about(label) or " is not a finite number"
-            return BadRecordError("not_a_number", f"the target {quoted(label)}{doubt}")
-        if math.isinf(batch.labels[row]):
-            return BadRecordError("out_of_range", f"the target {quoted(label)} is infinite, or of no usable type")
-        if len(str(label)) > MAX_LABEL_LENGTH:
-            return BadRecordError("too_large", f"the label {quoted(label)} is over {MAX_LABEL_LENGTH} characters")
+        if fault := label_fault(label, batch.labels[row], bool(flags & BAD_TARGET)):
+            return fault
         rivals = self._rival_classes(label)
-        if not len(rivals) or stalest_class(self._class_dictionary, rivals) is not None:
+        if not len(rivals) or (use is Use.LEARN and stalest_class(self._class_dictionary, rivals) is not None):
             return None
         self._class_dictionary[COUNTERS, CLOCK] += 1  # The known classes go stale even if only new ones come.
-        if len(rivals) < self._spec.max_classes:
+        if len(rivals) < self._max_classes:
             detail = (
                 f"the target looks continuous: {label} is one of over {MAX_FRACTIONAL_CLASSES} different "
                 "fractions, and classification needs a few recurring labels; is the task regression?"
@@ -185,15 +195,14 @@ class Schema:
                 self.categories[name][code : code + 1] = [_category_name(value, cell)]
         if not flags & NEW_CLASS:
             return None
-        label, key = _storable(batch.label_of(row)), key_of(batch.labels[row])
+        label, key = storable(batch.label_of(row)), key_of(batch.labels[row])
         rivals = self._rival_classes(label)
         stale = stalest_class(self._class_dictionary, rivals) if len(rivals) else None
         if stale is None:
             enter(self._class_dictionary, key)
             self.classes.append(label)
         else:
-            replace_class(self._class_dictionary, stale, key)
-            self.classes = [*self.classes[:stale], label, *self.classes[stale + 1 :]]  # Others may hold the old list.
+            self._replace_class(stale, label, key)
         return stale
 
     def warnings(self) -> list[str]:
@@ -215,11 +224,53 @@ class Schema:
         }
         return words, {"categories": self._dictionaries, "classes": self._class_dictionary}
 
-    def restore(self, words: dict[str, Any], arrays: Arrays) -> None:
-        self.features, self.categories = words["features"], dict(words["categories"])
-        self.classes = words["classes"]
-        self._dictionaries, self._class_dictionary = arrays["categories"], arrays["classes"]
-        self._add_features({})
+    def restore(self, words: dict[str, Any], arrays: Arrays, stored: Spec) -> None:
+        """`stored` is the spec that the state was saved under, whose policy may differ.
+
+        A field whose type or rule has changed is *retired*: what was learned of it no longer applies, so its column
+        stays empty from now on, and the field gets a new one.
+        """
+        spec, categories, declared = self._spec, dict(words["categories"]), self._spec.declared_fields
+        renamed = {
+            name: f"{name} (retired, column {column})"
+            for column, name in enumerate(words["features"])
+            if declared.get(name, name in categories) != (name in categories)
+            or _number_rule(spec, name) != _number_rule(stored, name)
+        }
+        self.newly_unread = [
+            column
+            for column, name in enumerate(words["features"])
+            if name in renamed or (stored.is_feature(name) and not spec.is_feature(name))
+        ]
+        self.features = [renamed.get(name, name) for name in words["features"]]
+        self.categories = {renamed.get(name, name): list(values) for name, values in categories.items()}
+        self.classes = list(words["classes"])
+        self._dictionaries = with_capacity(arrays["categories"], spec.max_categories)
+        self._dictionaries[:, COUNTERS, HAND] %= self._dictionaries.shape[2]
+        self._class_dictionary = with_capacity(arrays["classes"][None], self._max_classes)[0]
+        self._add_features({name: declared[name] for name in declared.keys() - self.features})
+
+    def is_read(self, name: str) -> bool:
+        """Whether a feature can still get values."""
+        return self._spec.is_feature(name) and not _RETIRED.search(name)
+
+    def roll_back(self, earlier: "Schema") -> list[int]:
+        """Give each code the meaning that it had. Returns the codes of the classes that have thereby changed."""
+        for position, (name, then) in enumerate(zip(self.categories, earlier.categories.values(), strict=False)):
+            if self.categories[name][: len(then)] != then:
+                dictionary = with_capacity(earlier._dictionaries[position][None], self._dictionaries.shape[2])[0]
+                if dictionary.shape == self._dictionaries.shape[1:]:
+                    self._dictionaries[position] = dictionary
+                    self.categories[name][: len(then)] = then
+        cell = self._spec.cell_makers().cell
+        replaced = [code for code, label in enumerate(earlier.classes) if label not in self.classes]
+        for code in replaced:
+            self._replace_class(code, earlier.classes[code], key_of(cell(earlier.classes[code])))
+        return replaced
+
+    def _replace_class(self, code: int, label: Any, key: int) -> None:
+        replace_class(self._class_dictionary, code, key)
+        self.classes = [*self.classes[:code], label, *self.classes[code + 1 :]]  # Others may hold the old list.
 
     def _flagged_cells(self, batch: Batch, row: int, flags: int) -> list[tuple[str, Any, int, float]]:
         """(name, value, flag, cell) of each cell with a flag, by name: key order never matters."""
@@ -227,7 +278,7 @@ class Schema:
             return []
         values = list(batch.features_of(row).items())
         start = batch.starts[row] if len(batch.starts) else row * len(values)
-        notes = self._notes[FLAGS, : len(values)]
+        notes = self._notes[FLAGS, : len(values)] & flags
         judged = [(*values[j], int(notes[j]), batch.cells[start + j]) for j in np.flatnonzero(notes)]
         return sorted(judged, key=lambda cell: cell[0])
 
@@ -236,13 +287,13 @@ class Schema:
         fractions = np.flatnonzero(list(map(_is_fractional, self.classes)) if _is_fractional(label) else [])
         if len(fractions) >= MAX_FRACTIONAL_CLASSES:
             return fractions
-        return np.arange(len(self.classes) if len(self.classes) >= self._spec.max_classes else 0)
+        return np.arange(len(self.classes) if len(self.classes) >= self._max_classes else 0)
 
     def _add_features(self, is_categorical: dict[str, bool]) -> None:
         names = sorted(is_categorical, key=lambda name: (name.lower(), name))
         self.features += names
         self.categories |= {name: [] for name in names if is_categorical[name]}
-        added = new_dictionaries(len(self.categories) - len(self._dictionaries), self._spec.max_categories)
+        added = new_dictionaries(len(self.categories) - len(self._dictionaries), self._dictionaries.shape[2])
         self._dictionaries = np.concatenate([self._dictionaries, added])
         self._dictionary_of = {name: index for index, name in enumerate(self.categories)}
         dictionaries = [self._dictionary_of.get(name, ABSENT) for name in self.features]
@@ -250,13 +301,40 @@ class Schema:
         self._fields = np.ascontiguousarray(fields[:, np.argsort(fields[NAME_KEY])])
         n_rows = max(16, _CELLS_PER_STEP // max(8, len(self.features)))
         self._rows, self._labels = np.empty((n_rows, len(self.features))), np.empty(n_rows, np.int64)
-        self._targets = np.empty(n_rows)
-        self._one_row = Rows(self._rows[:1], self._labels[:1], self._targets[:1], None)
+        self._keys, self._targets = np.empty(self._rows.shape, np.int64), np.empty(n_rows)
+        self._one_row = Rows(self._rows[:1], self._labels[:1], self._targets[:1])
 
 
-def _doubt_about(value: Any) -> str:
-    is_doubtful = isinstance(value, str) and is_in_doubt(plain_text(value))
-    return ', which could be a whole number or a fraction; set `decimal` to "." or ","' * is_doubtful
+def describe_fields(names: Names) -> list[dict[str, Any]]:
+    return [
+        {"name": name} | ({"type": "categorical", "values": len(values) - 1} if values else {"type": "numeric"})
+        for name, values in zip(names.features, names.categories, strict=True)
+    ]
+
+
+def room_for(n_categories: int) -> int:
+    """A bound on their codes. It doubles, so that learners are seldom reshaped."""
+    return max(4, 1 << n_categories.bit_length())
+
+
+def stored_shape(words: dict[str, Any]) -> Shape:
+    """That of the schema whose `state` these words are."""
+    return _shape(words["features"], dict(words["categories"]), words["classes"])
+
+
+def _shape(features: list[str], categories: dict[str, list[str]], classes: list[Any]) -> Shape:
+    bounds = {name: room_for(len(values)) for name, values in _with_lagged_classes(categories, classes).items()}
+    return Shape(tuple(bounds.get(name, 0) for name in features), len(classes))
+
+
+def _with_lagged_classes(categories: dict[str, list[str]], classes: list[Any]) -> dict[str, list[Any]]:
+    """A lag of the label has the classes for its categories, even once it is no longer filled."""
+    return categories | {name: classes for name, values in categories.items() if not values and _LAG.search(name)}
+
+
+def _number_rule(spec: Spec, name: str) -> Any:
+    """The rule under `features` that changes the field's own values, if there is one."""
+    return None if (rule := spec.features.get(name)) == "ip" else rule
 
 
 def _is_fractional(label: Any) -> bool:
@@ -270,11 +348,11 @@ def _category_name(value: Any, cell: float) -> str:
 
 
 def _category_text(value: Any) -> str:
-    value = _storable(value)
+    value = storable(value)
     return f"{value + 0.0:.17g}" if type(value) is float and value.is_integer() else str(value).strip()
 
 
-def _storable(value: Any) -> Any:
+def storable(value: Any) -> Any:
     """The value as JSON can hold it."""
     if isinstance(value, np.number | np.bool_) and not isinstance(value, np.timedelta64):
         value = value.item()

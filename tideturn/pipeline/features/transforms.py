@@ -1,111 +1,79 @@
-"""Features that depend on earlier rows, or change a number's scale: logarithms, running scaling and lags."""
+"""Features that depend on earlier rows: running scalings and lags."""
 
-import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from tideturn.learners.base import Arrays, Floats, Ints, Records
-from tideturn.learners.compiling import inline_kernel, row_kernel
-from tideturn.learners.scaling import (
-    CLIP,
-    COUNT,
-    MEAN,
-    REACH,
-    VALUES_TO_TRUST,
-    deviation,
-    is_far,
-    learning_limit,
-    new_scales,
-    observe,
-    tamed,
-)
-from tideturn.pipeline.features.schema import Rows, Schema
+from tideturn.learners.base import UNLABELLED, Arrays, Floats, Ints, Records
+from tideturn.pipeline.features.rows import Rows, Use
+from tideturn.pipeline.features.scalings import KINDS, new_scalings, scale_rows
+from tideturn.pipeline.features.schema import Schema
+from tideturn.pipeline.features.series import fill_in_targets, fill_lags, new_series, resized_series
 from tideturn.pipeline.spec import Spec
-
-_LOG, _ZSCORE, _RANGE = range(3)
-_KINDS = {"log": _LOG, "zscore": _ZSCORE, "range": _RANGE}
-_LAST_REVIEW = 2 * VALUES_TO_TRUST  # Until this many values, one that was counted may yet turn out to be wild.
-_SCALING = np.dtype(
-    [("feature", "i8"), ("kind", "i8"), ("n", "f8"), ("mean", "f8"), ("squares", "f8"), ("low", "f8"), ("high", "f8")]
-)
-
-
-@inline_kernel
-def _screen(scalings: Records, scales: Floats, s: int, value: float) -> None:
-    """Start a field's moments again from its robust scale, if that has moved or shows an early value to be wild."""
-    field, restarted = scalings[s], observe(scales, s, value)
-    count, mean, spread = scales[COUNT, s], scales[MEAN, s], deviation(scales, s)
-    limit = 2 * CLIP * spread if count == _LAST_REVIEW and spread > 0 else learning_limit(scales, s)
-    if restarted or (count <= _LAST_REVIEW and max(field["high"] - mean, mean - field["low"]) > limit):
-        reach = min(scales[REACH, s], CLIP * spread)
-        field["n"], field["mean"], field["squares"] = count, mean, count * spread**2
-        field["low"], field["high"] = mean - reach, mean + reach
-
-
-@row_kernel()
-def _scale(scalings: Records, scales: Floats, rows: Floats, learning: bool) -> None:
-    """A value is scaled as if it had already been counted, whether or not it then is. An outlier never is."""
-    for i in range(len(rows)):
-        for s in range(len(scalings)):
-            field = scalings[s]
-            raw = rows[i, field["feature"]]
-            if raw != raw:
-                continue
-            if field["kind"] == _LOG:
-                rows[i, field["feature"]] = math.copysign(math.log1p(abs(raw)), raw)
-                continue
-            is_outlier = is_far(scales, s, raw)
-            value = tamed(scales, s, raw) if is_outlier and scales[REACH, s] > 0 else raw
-            n, gap = field["n"] + 1, value - field["mean"]
-            mean, squares = field["mean"] + gap / n, field["squares"] + gap * gap * (n - 1) / n
-            low, high = (min(field["low"], value), max(field["high"], value)) if n > 1 else (value, value)
-            if field["kind"] == _ZSCORE:
-                rows[i, field["feature"]] = (value - mean) / math.sqrt(squares / n) if squares > 0 else 0.0
-            else:
-                rows[i, field["feature"]] = (value - low) / (high - low) if high > low else 0.0
-            if learning and not is_outlier:
-                field["n"], field["mean"], field["squares"], field["low"], field["high"] = n, mean, squares, low, high
-            if learning:
-                _screen(scalings, scales, s, raw)
-
-
-@row_kernel()
-def _fill_lags(history: Floats, clock: Ints, lags: Ints, rows: Floats, targets: Floats, learning: bool) -> None:
-    """`lags` has a (feature, rows back) for each; 0 rows back is the row's own target."""
-    for i in range(len(rows)):
-        for j in range(len(lags)):
-            back = lags[j, 1]
-            rows[i, lags[j, 0]] = history[(clock[0] - back) % len(history)] if back else targets[i]
-        if learning:
-            history[clock[0] % len(history)] = targets[i]
-            clock[0] += 1
 
 
 class Transforms:
-    """Its fields are all declared, so they have their places in a schema from the start."""
+    """For a pipeline whose rows are one series. Its fields are declared, so a schema has them from the start."""
 
     def __init__(self, spec: Spec, schema: Schema) -> None:
-        rules = [
-            (name, rule) for name, rule in sorted(spec.features.items()) if isinstance(rule, str) and rule in _KINDS
+        self._spec, self._schema = spec, schema
+        self.rules: list[tuple[int, str]] = [
+            (schema.features.index(name), rule)
+            for name, rule in sorted(spec.features.items())
+            if isinstance(rule, str) and rule in KINDS
         ]
-        self._scalings = np.array(
-            [(schema.features.index(name), _KINDS[rule], 0, 0, 0, 0, 0) for name, rule in rules], _SCALING
-        )
-        self._scales = new_scales(len(rules))
+        self._scalings, self._scales = new_scalings(self.rules)
         lags = [(schema.features.index(name), lag - spec.horizon) for name, lag in spec.lag_fields.items()]
         self._lags = np.array(lags, np.int64).reshape(-1, 2)
-        self._history = np.full(self._lags[:, 1].max(initial=1), np.nan)
-        self._clock = np.zeros(1, np.int64)
-        self.active = bool(rules or lags)
+        self._series = new_series(self._lags[:, 1].max(initial=1))
+        self._is_series = bool(lags or spec.holds_rows)
+        self.active = bool(self.rules) or self._is_series
 
-    def apply(self, rows: Rows, learning: bool) -> None:
-        """In place."""
-        _scale(self._scalings, self._scales, rows.features, learning)
-        _fill_lags(self._history, self._clock, self._lags, rows.features, rows.targets, learning)
+    def apply(self, rows: Rows, use: Use) -> Rows:
+        """The features are changed in place."""
+        if self.rules:
+            self._scale(rows.features, use)
+        if not self._is_series:
+            return rows
+        return self._with_lags(rows, self._series[None], np.zeros(len(rows.labels), np.int64), use)
+
+    def fill_in(self, truths: Rows, positions: Ints) -> None:
+        """Note the labels of earlier rows, which have come late."""
+        fill_in_targets(self._series[None], np.zeros(len(positions), np.int64), positions, self._targets(truths))
+
+    def roll_back(self, earlier: "Transforms") -> None:
+        """The scalings go back, since a learner depends on them. The series is what has really happened, and stays."""
+        n_earlier = len(earlier.rules)
+        self._scalings[:n_earlier], self._scales[:, :n_earlier] = earlier._scalings, earlier._scales
 
     def state(self) -> Arrays:
-        return {"scalings": self._scalings, "scales": self._scales, "history": self._history, "clock": self._clock}
+        return {"scalings": self._scalings, "scales": self._scales, "series": self._series}
 
     def restore(self, arrays: Arrays) -> None:
-        self._scalings, self._history, self._clock = arrays["scalings"], arrays["history"], arrays["clock"]
-        self._scales = arrays["scales"]
+        """Scalings are only ever appended: that of a retired field stays, with nothing to do."""
+        kinds = dict(zip(KINDS.values(), KINDS, strict=True))
+        stored = [(feature, kinds[kind]) for feature, kind in arrays["scalings"][["feature", "kind"]].tolist()]
+        self.rules = list(dict.fromkeys([*stored, *self.rules]))
+        self._scalings, self._scales = extended_scalings(arrays["scalings"], arrays["scales"], self.rules)
+        self._series = resized_series(arrays["series"], self._series)
+
+    def _scale(self, features: Floats, use: Use) -> None:
+        slots = np.zeros(len(features), np.int64)
+        scale_rows(self._scalings[None], self._scales[None], slots, features, use is Use.LEARN)
+
+    def _with_lags(self, rows: Rows, table: Floats, slots: Ints, use: Use) -> Rows:
+        positions, latest = np.empty(len(slots), np.int64), np.empty(len(slots))
+        switches = use is not Use.QUERY, bool(self._spec.horizon)
+        fill_lags(table, slots, self._lags, rows.features, self._targets(rows), *switches, positions, latest)
+        return rows._replace(positions=positions, latest=latest)
+
+    def _targets(self, rows: Rows) -> Floats:
+        if self._schema.has_numeric_target:
+            return rows.targets
+        return np.where(rows.labels == UNLABELLED, np.nan, rows.labels + 1)
+
+
+def extended_scalings(scalings: Records, scales: Floats, rules: Sequence[tuple[int, str]]) -> tuple[Records, Floats]:
+    """With new ones for the rules that they lack."""
+    added, added_scales = new_scalings(rules[len(scalings) :])
+    return np.concatenate([scalings, added]), np.concatenate([scales, added_scales], axis=1)

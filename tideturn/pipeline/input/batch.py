@@ -40,7 +40,8 @@ class Batch:
     # The values behind the cells, needed only to name a new field, category or class, or a fault.
     features_of: Callable[[int], dict[str, Any]]
     label_of: Callable[[int], Any]
-    ids: Sequence[Any] | None = None
+    # Any named field's values as they came, with None for a row that lacks it.
+    values_of: Callable[[str], Sequence[Any]] = lambda _: ()
     times: Floats | None = None  # Epoch seconds.
     categorical: Collection[str] = ()  # Fields whose values the data itself declares to be names.
 
@@ -49,22 +50,27 @@ class Batch:
 
     def take(self, rows: Sequence[int]) -> "Batch":
         """A batch of some of the rows."""
-        columns, starts = self.columns, self.starts
+        columns, starts, picked = self.columns, self.starts, np.array(rows, np.int64)
         if len(starts):
-            chosen = np.concatenate([np.arange(starts[row], starts[row + 1]) for row in rows])
+            firsts, lengths = starts[picked], np.diff(starts)[picked]
+            starts = np.concatenate([[0], lengths.cumsum()])
+            chosen = np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], lengths)
             cells, columns = self.cells[chosen], columns[chosen]
-            starts = np.cumsum([0, *(starts[row + 1] - starts[row] for row in rows)])
         else:
-            cells = self.cells.reshape(len(self), len(columns))[rows].ravel()
+            cells = self.cells.reshape(len(self), len(columns))[picked].ravel()
         return Batch(
             cells,
             columns,
             starts,
-            self.labels[rows],
-            {position: self.unreadable[row] for position, row in enumerate(rows) if row in self.unreadable},
+            self.labels[picked],
+            {
+                i: self.unreadable[row]
+                for i, row in enumerate(rows if self.unreadable else ())
+                if row in self.unreadable
+            },
             lambda position: self.features_of(rows[position]),
             lambda position: self.label_of(rows[position]),
-            None if self.ids is None else [self.ids[row] for row in rows],
-            None if self.times is None else self.times[rows],
+            lambda name: list(map(self.values_of(name).__getitem__, rows)),
+            None if self.times is None else self.times[picked],
             self.categorical,
         )

@@ -54,6 +54,10 @@ def tagged(tag: int, text: str) -> float:
 TRUE_BITS, FALSE_BITS = bits_of(tagged(TEXT_TAG, "true")), bits_of(tagged(TEXT_TAG, "false"))
 
 
+def is_nothing(value: object) -> bool:
+    return type(value).__name__ in _NOTHING_TYPES
+
+
 def is_text(cell: float) -> bool:
     return bits_of(cell) >> TAG_SHIFT == TEXT_TAG
 

@@ -31,7 +31,7 @@ class ColumnReader:
 
     def read_matrix(self, matrix: NDArray[Any], labels: Any, names: Sequence[str]) -> Batch:
         """A 2-D array, with a name for each column."""
-        if self.spec.derives_fields:
+        if self.spec.derives_fields or self.spec.group_by:
             return self.read_columns(len(matrix), dict(zip(names, matrix.T, strict=True)), labels)
         kept, names, keys = self._features(tuple(names))
         if len(kept) < matrix.shape[1]:
@@ -50,20 +50,21 @@ class ColumnReader:
     def read_table(self, n_rows: int, columns: dict[str, Any], labels: Any = None) -> Batch:
         """`read_columns`, where cells may also hold objects and arrays. Without `labels`, a column holds them."""
         spec = self.spec
-        if not any("." in name and name not in columns for name in (*spec.roles, *spec.features)):
+        if all(name in columns for name in spec.nested_names):
             with suppress(NestedValue, OverflowError, BadRecordError):  # The other reader sets aside only the bad row.
-                batch = self.read_columns(n_rows, columns, columns.get(spec.target or "") if labels is None else labels)
-                batch.ids = _as_list(columns[spec.id]) if spec.id in columns else None
-                return batch
+                return self.read_columns(n_rows, columns, columns.get(spec.target or "") if labels is None else labels)
         records = [dict(zip(columns, row, strict=True)) for row in zip(*map(_as_list, columns.values()), strict=True)]
         return self.records.read(records or [{}] * n_rows, None if labels is None else _as_list(labels))
 
     def read_columns(self, n_rows: int, columns: dict[str, Any], labels: Any) -> Batch:
         """Named lists, NumPy arrays or Arrow arrays, of single values."""
         faults: dict[int, BadRecordError] = {}
-        times, derived = derive(
-            self.spec, lambda name: _as_list(columns.get(name, [None] * n_rows)), self._times, faults
-        )
+        given = columns
+
+        def values_of(name: str) -> list[Any]:
+            return _as_list(given[name]) if name in given else [None] * n_rows
+
+        times, derived = derive(self.spec, values_of, self._times, faults)
         columns = columns | derived
         _, names, keys = self._features(tuple(columns))
         cells = np.empty((n_rows, len(names)))
@@ -73,7 +74,7 @@ class ColumnReader:
         batch = self._batch(
             n_rows, cells.ravel(), keys, labels, lambda row: ((name, columns[name][row]) for name in names)
         )
-        batch.times, batch.unreadable = times, faults
+        batch.values_of, batch.times, batch.unreadable = values_of, times, faults
         return batch
 
     def _find_features(self, names: Sequence[Any]) -> tuple[list[int], list[str], Any]:

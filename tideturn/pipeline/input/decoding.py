@@ -82,9 +82,7 @@ class MessageReader:
             raise OverflowError  # The other reader keeps every digit of a whole number.
         # Packed in the order in which they lie in memory, which matters where rows are wide.
         columns: dict[Any, Any] = dict(zip(self._keys, numbers.reshape(-1, width).T, strict=True)) | others
-        batch = self._columns.read_columns(len(rows), columns, columns.get(self._spec.target))
-        batch.ids = columns.get(self._spec.id)
-        return batch
+        return self._columns.read_columns(len(rows), columns, columns.get(self._spec.target))
 
     def _learn_keys(self, records: list[dict[str, Any]]) -> None:
         keys = dict(self._keys)
@@ -96,8 +94,7 @@ class MessageReader:
             return
         self._keys, self._decode_row = {}, None
         dense = len(keys) * len(records) <= _MAX_SPARSENESS * sum(map(len, records))
-        nested_roles = any("." in role for role in (*self._spec.roles, *self._spec.features))
-        if dense and not nested_roles and max(map(len, keys)) <= MAX_NAME_LENGTH:
+        if dense and not self._spec.nested_names and max(map(len, keys)) <= MAX_NAME_LENGTH:
             with suppress(ValueError):  # msgspec refuses a few characters in a key.
                 self._decode_row = msgspec.json.Decoder(struct_with_keys(keys)).decode
                 self._keys = keys

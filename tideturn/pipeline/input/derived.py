@@ -19,7 +19,8 @@ _PREFIX_BITS = {4: (8, 16, 24), 6: (32, 48, 64)}
 _PREFIXES = ("wide", "middle", "narrow")
 _WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 _SEASONS = ("Dec-Feb", "Mar-May", "Jun-Aug", "Sep-Nov")  # By month, to suit both hemispheres.
-_CALENDAR = ("hour", "hour_sin", "hour_cos", "weekday", "season")
+# The parts of the calendar, and how many values each has that is categorical.
+CALENDAR = {"hour": 24, "hour_sin": 0, "hour_cos": 0, "weekday": len(_WEEKDAYS), "season": len(_SEASONS)}
 
 
 def derive(
@@ -41,7 +42,7 @@ def derive(
         dates = [
             _calendar(minute, spec.timezone) if minute == minute else (None,) * 5 for minute in (times // 60).tolist()
         ]
-        columns |= {f"{spec.time}:{part}": [each[i] for each in dates] for i, part in enumerate(_CALENDAR)}
+        columns |= {f"{spec.time}:{part}": [each[i] for each in dates] for i, part in enumerate(CALENDAR)}
     return times, columns
 
 

@@ -24,7 +24,7 @@ TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep"
 
 
 @dataclass(slots=True, eq=False)
-class _Layout:
+class Layout:
     """How to read the records that have certain keys."""
 
     names: list[str]
@@ -36,18 +36,18 @@ class RecordReader:
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
         self._makers, self._times = spec.cell_makers(), spec.time_reader()
-        self._layouts: dict[tuple[Any, ...], _Layout] = {}
+        self._layouts: dict[tuple[Any, ...], Layout] = {}
         self._n_remembered_names = 0
         self._derives_fields = spec.derives_fields
-        self._nothing = self._new_layout(())
-        self._nested_roles = [name for name in (*spec.roles, *spec.features) if "." in name]
+        self._nothing = self.layout_for(())
+        self._nested_roles = spec.nested_names
 
     def read(self, records: list[Any], labels: Sequence[Any] | None = None) -> Batch:
         """The records as a batch; the list is changed. Without `labels`, each record holds its own."""
         makers, known_layouts, target = self._makers, self._layouts, self._spec.target
         cells: list[float] = []
         label_cells: list[float] = []
-        layouts: list[_Layout] = []
+        layouts: list[Layout] = []
         unreadable: dict[int, BadRecordError] = {}
         times = self._derive_fields(records, unreadable) if self._derives_fields else None
         flatten = bool(self._nested_roles)
@@ -58,7 +58,7 @@ class RecordReader:
                 if flatten or type(record) is not dict:
                     record = records[row] = self._flattened(record)
                 keys = tuple(record)
-                layout = known_layouts.get(keys) or self._new_layout(keys)
+                layout = known_layouts.get(keys) or self.layout_for(keys)
                 label = record.get(target) if labels is None else labels[row]
                 label_cell = makers.label_cell(label)
                 cells += [v if type(v) is float else makers[type(v)](v) for v in layout.values(record)]
@@ -84,7 +84,7 @@ class RecordReader:
             unreadable,
             lambda row: dict(zip(layouts[row].names, layouts[row].values(records[row]), strict=True)),
             (lambda row: records[row].get(target)) if labels is None else labels.__getitem__,
-            [record.get(self._spec.id) for record in records] if self._spec.id else None,
+            lambda name: [record.get(name) for record in records],
             times,
         )
 
@@ -103,7 +103,7 @@ class RecordReader:
                 record[name] = value
         return times
 
-    def _new_layout(self, keys: tuple[Any, ...]) -> _Layout:
+    def layout_for(self, keys: tuple[Any, ...]) -> Layout:
         kept = [key for key in keys if self._spec.is_feature(str(key))]
         names = list(map(str, kept))
         for name in names:
@@ -113,7 +113,7 @@ class RecordReader:
         if self._n_remembered_names > _MAX_REMEMBERED_NAMES:
             self._layouts.clear()
             self._n_remembered_names = 0
-        layout = self._layouts[keys] = _Layout(names, values, name_keys(names))
+        layout = self._layouts[keys] = Layout(names, values, name_keys(names))
         return layout
 
     def _flattened(self, record: Any) -> dict[str, Any]:

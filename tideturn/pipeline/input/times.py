@@ -88,6 +88,8 @@ class TimeReader:
 
     def read(self, value: Any) -> float:
         """Epoch seconds, or NaN where there is no time."""
+        if type(value) in (float, int) and 1e9 <= value < 1e10 and self._format in (None, EPOCH):
+            return value  # type: ignore[no-any-return]  # The usual case, which nothing else looks like.
         try:
             return self._seconds(value)
         except _InDoubtError as doubt:

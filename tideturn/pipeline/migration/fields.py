@@ -9,6 +9,7 @@ import numpy as np
 from tideturn.learners.base import Ints
 from tideturn.pipeline.features.dictionaries import CODES, COUNTERS, KEYS, SIZE, TIMES_SEEN, sort_entries
 from tideturn.pipeline.features.encoding import key_of
+from tideturn.pipeline.features.schema import stored_shape
 from tideturn.pipeline.input.cells import TEXT_TAG, CellMakers, bits_of, is_missing, tagged
 from tideturn.pipeline.input.spellings import plain_text
 from tideturn.pipeline.spec import Spec
@@ -29,7 +30,7 @@ def migrate(state: State) -> None:
     schema["classes"][TIMES_SEEN, :n_classes] = task["confusion"][:, 0] if "confusion" in task else _SEEN_OFTEN
     if "waiting.n_rows" in task:
         task["label_age"] = np.zeros(1, np.int64)
-        task["waiting_texts"] = np.frombuffer(msgspec.msgpack.encode([]), np.uint8)
+        task["learner_shape"] = np.array([*stored_shape(words).n_values, n_classes])
     if "confusion" in task:
         task["unscored"], task["inherited"] = np.zeros(n_classes, np.int64), np.zeros((n_classes, 3), np.int64)
 

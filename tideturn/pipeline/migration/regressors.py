@@ -7,7 +7,7 @@ from tideturn.learners.recency import new_recency, recency_state
 from tideturn.learners.scaling import new_scales, observe
 from tideturn.pipeline.migration import scales
 from tideturn.pipeline.state import State
-from tideturn.pipeline.tasks.regression import TALLY, error_cap
+from tideturn.pipeline.tasks.number_scores import TALLY, error_cap
 
 
 def migrate(state: State) -> None:

@@ -9,9 +9,9 @@ from tideturn.learners.arithmetic import log_of_positive
 from tideturn.learners.base import UNLABELLED, Arrays, Floats, Ints, Records, resized
 from tideturn.learners.compiling import inline_kernel, row_kernel
 from tideturn.pipeline.tasks.base import Totals
+from tideturn.pipeline.tasks.number_scores import RECENT_ROWS
 
 NO_PREDICTION = -1
-RECENT_ROWS = 1000
 
 _LEAST_PROBABILITY = 1e-15
 # The precision-recall curve is kept for the first few classes, in bins of the odds: 8 for each doubling.
@@ -50,10 +50,12 @@ def _score_rows(
     labels: Ints,
     predictions: Ints,
     probabilities: Floats,
+    baselines: Floats,
     late: bool,
 ) -> None:
     """`latest` is a ring of labels, whose oldest is the last that the model could have known.
 
+    `baselines` is empty, or has for each row the majority and 1 more than the last label, as they were at the time.
     If labels are `late`, the rows that were answered before the first one came are scored for no one.
     """
     tally, n_known = tallies[0], probabilities.shape[1]
@@ -63,6 +65,9 @@ def _score_rows(
         if label == UNLABELLED:
             continue
         majority_hit, last_label_hit = majority == label, latest[latest_slot] == label
+        if len(baselines):
+            majority_hit = baselines[i, 0] == label if baselines[i, 0] == baselines[i, 0] else majority_hit
+            last_label_hit = baselines[i, 1] == label + 1 if baselines[i, 1] == baselines[i, 1] else last_label_hit
         is_scored = prediction != NO_PREDICTION or not late
         latest[latest_slot] = label
         latest_slot = latest_slot + 1 if latest_slot + 1 < len(latest) else 0
@@ -95,7 +100,7 @@ class ClassScores:
         self._tallies = np.zeros(1, _TALLY)
         self._tallies["majority"] = NO_PREDICTION
         self._latest = np.full(label_delay + 1, NO_PREDICTION)
-        self.confusion = np.zeros((0, 1), np.int64)  # [label, its total and then each prediction]
+        self.confusion = self._room = np.zeros((0, 1), np.int64)  # [label, its total and then each prediction]
         self._ranks = np.zeros((0, _N_BINS, 2), np.int64)  # [class, bin, whether the row was of it]
         self._unscored = np.zeros(0, np.int64)  # Labelled rows, by class.
         self._inherited = np.zeros((0, 3), np.int64)  # The part of `by_class` that is of earlier classes with its code.
@@ -105,11 +110,18 @@ class ClassScores:
         return int(self._tallies["labelled"][0])
 
     @property
+    def majority(self) -> int:
+        return int(self._tallies["majority"][0])
+
+    @property
     def labelled(self) -> int:
         return self.scored + int(self._unscored.sum())
 
     def reshape(self, n_classes: int) -> None:
-        self.confusion = resized(self.confusion, n_classes, n_classes + 1)
+        if n_classes > len(self._room):  # Groups can have thousands of classes between them, which come one by one.
+            n_rows = n_classes + n_classes // 4
+            self._room = resized(self._room, n_rows, n_rows + 1)
+        self.confusion = self._room[:n_classes, : n_classes + 1]
         self._unscored, self._inherited = resized(self._unscored, n_classes), resized(self._inherited, n_classes)
         if len(self._ranks) < min(n_classes, _RANKED_CLASSES):
             self._ranks = resized(self._ranks, min(n_classes, _RANKED_CLASSES))
@@ -117,16 +129,17 @@ class ClassScores:
     def start_class_anew(self, code: int) -> None:
         self._inherited[code], self._ranks[code : code + 1] = self.by_class()[code], 0
 
-    def add(self, labels: Ints, predictions: Ints, probabilities: Floats) -> None:
+    def add(self, labels: Ints, predictions: Ints, probabilities: Floats, baselines: Floats) -> None:
         _score_rows(
             self._tallies,
-            self.confusion,
+            self._room,
             self._unscored,
             self._ranks,
             self._latest,
             labels,
             predictions,
             probabilities,
+            baselines,
             self._is_late,
         )
 
@@ -166,7 +179,8 @@ class ClassScores:
         return counts | {"tallies": self._tallies, "ranks": self._ranks, "latest": self._latest}
 
     def restore(self, arrays: Arrays) -> None:
-        self._tallies, self.confusion = arrays["tallies"], arrays["confusion"]
+        self._tallies = arrays["tallies"]
+        self.confusion = self._room = np.ascontiguousarray(arrays["confusion"])
         self._ranks, self._latest = arrays["ranks"], arrays["latest"]
         self._unscored, self._inherited = arrays["unscored"], arrays["inherited"]
 

@@ -13,25 +13,27 @@ import numpy as np
 from tideturn.learners.base import Arrays, ClassLearner, Floats, Ints, Shape
 from tideturn.learners.compiling import row_kernel
 from tideturn.pipeline.features.encoding import key_of
-from tideturn.pipeline.features.schema import Rows, Schema
+from tideturn.pipeline.features.rows import Rows
 from tideturn.pipeline.input.batch import Coded
 from tideturn.pipeline.input.decoding import struct_with_keys
-from tideturn.pipeline.spec import Spec
-from tideturn.pipeline.tasks.base import Answers, Totals
+from tideturn.pipeline.tasks.base import Answers, Context, Reading, Totals, short_name
+from tideturn.pipeline.tasks.class_metrics import OCTAVES, class_samples
 from tideturn.pipeline.tasks.class_scores import NO_PREDICTION, ClassScores
 from tideturn.pipeline.tasks.supervised import Supervised
 
 _FEW_CLASSES = 50
+_CLASSES_ALWAYS_LISTED, _COMMONEST_CLASSES = 32, 6
 _ROWS_TO_JUDGE_A_CLASS = 20
 _WEIGHT, _THRESHOLD = range(2)
 
 
-class ClassPrediction(msgspec.Struct, gc=False):
+class ClassPrediction(msgspec.Struct, gc=False, omit_defaults=True):
     id: Any
     partition: int
     offset: int
     prediction: Any
     probabilities: Any  # An object, keyed by the labels as text.
+    group: str | None = None
 
 
 @functools.lru_cache(maxsize=256)
@@ -66,14 +68,18 @@ class ClassAnswers(Answers):
     def decide(self) -> None:
         _decide(self.outputs, self.policy, self.predictions)
 
-    def messages(self, ids: Iterable[Any], partition: int, offsets: Iterable[int]) -> Iterable[Any]:
+    def messages(self, ids: Iterable[Any], partition: int, offsets: Iterable[int], groups: Any) -> Iterable[Any]:
         keys = self._keys()
         predictions = map([*self.classes, None].__getitem__, self.predictions.tolist())
-        if struct := _probabilities_struct(tuple(keys)):
+        if groups and len(keys) > _CLASSES_ALWAYS_LISTED:  # Most of them are other groups'.
+            probabilities: Iterable[Any] = ({keys[c]: row.item(c) for c in row.nonzero()[0]} for row in self.outputs)
+        elif struct := _probabilities_struct(tuple(keys)):
             probabilities = map(struct, *self.outputs.T.tolist())
         else:
             probabilities = map(dict, map(zip, repeat(keys), self.outputs.tolist()))
-        return map(ClassPrediction, ids, repeat(partition), offsets, predictions, probabilities)
+        return map(
+            ClassPrediction, ids, repeat(partition), offsets, predictions, probabilities, *[groups] * bool(groups)
+        )
 
     def columns(self) -> dict[str, Any]:
         is_uniform = len(set(map(type, self.classes))) == 1 and all(
@@ -88,11 +94,12 @@ class ClassAnswers(Answers):
 
 
 class Classification(Supervised):
+    summed_metric, headline = "correct_rows", "accuracy"
     learner: ClassLearner
 
-    def __init__(self, spec: Spec, schema: Schema, partition: int) -> None:
-        super().__init__(spec, schema, partition)
-        self.scores = ClassScores(spec.label_delay, self._is_late)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.scores = ClassScores(self.spec.label_delay, self.spec.holds_rows)
         self._classes: list[Any] = []
 
     @property
@@ -115,6 +122,13 @@ class Classification(Supervised):
     def totals(self) -> Totals:
         return self.scores.totals()
 
+    def commonest_classes(self) -> list[tuple[str, int, int, int]]:
+        counts = self.scores.by_class()
+        commonest = np.argsort(-counts[:, 0], kind="stable")[:_COMMONEST_CLASSES].tolist()
+        return [
+            (short_name(self._classes[c]), counts.item(c, 0), counts.item(c, 1), counts.item(c, 2)) for c in commonest
+        ]
+
     def target_problem(self) -> str | None:
         if len(self._classes) + self.schema.n_replaced_classes > max(_FEW_CLASSES, self.labelled / 2):
             return f"the target {self.spec.target!r} looks continuous or like an id: most of its values occur only once"
@@ -134,8 +148,8 @@ class Classification(Supervised):
     def state(self) -> Arrays:
         return super().state() | self.scores.state()
 
-    def restore(self, arrays: Arrays) -> None:
-        super().restore(arrays)
+    def restore(self, arrays: Arrays, learner_arrays: Arrays, shape: Shape) -> None:
+        super().restore(arrays, learner_arrays, shape)
         self.scores.restore(arrays)
 
     def _take_classes(self) -> None:
@@ -154,14 +168,14 @@ class Classification(Supervised):
     def _blank_outputs(self, n_rows: int) -> Floats:
         return np.zeros((n_rows, len(self._classes)))
 
-    def _call_learner(self, rows: Rows, outputs: Floats, memos: Floats | None) -> None:
-        if memos is None and self._classes:
-            self.learner.run(rows.features, rows.labels, outputs)
-        elif memos is not None and self._classes:
-            self.learner.run_late(rows.features, rows.labels, outputs, memos)
-
     def _answers(self, outputs: Floats) -> ClassAnswers:
         return ClassAnswers(self._classes, outputs, np.empty(len(outputs), np.int64), self._policy)
 
-    def _score(self, rows: Rows, answers: ClassAnswers) -> None:
-        self.scores.add(rows.labels, answers.predictions, answers.outputs)
+    def _usual_answer(self) -> float:
+        return self.scores.majority
+
+    def _score(self, rows: Rows, answers: ClassAnswers, baselines: Floats) -> None:
+        self.scores.add(rows.labels, answers.predictions, answers.outputs, baselines)
+
+    def _score_samples(self) -> Reading:
+        return functools.partial(class_samples, self._classes, self.scores.by_class(), self.scores.by_odds(OCTAVES))

@@ -1,223 +1,240 @@
 """What classification and regression share: the order of predicting, scoring, learning and watching."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from itertools import groupby
-from operator import itemgetter
-from typing import Any, cast
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
-import msgspec
 import numpy as np
 
-from tideturn.learners.base import UNLABELLED, Arrays, Change, Floats, Shape, SupervisedLearner, resized
+from tideturn.learners.base import NO_MEMOS, UNLABELLED, Arrays, Floats, Ints, Shape, SupervisedLearner
 from tideturn.pipeline.changes.monitor import Monitor
-from tideturn.pipeline.features.schema import Rows, Schema
-from tideturn.pipeline.spec import Spec
-from tideturn.pipeline.tasks.base import Answers, Event, Task
+from tideturn.pipeline.features.rows import Rows
+from tideturn.pipeline.groups.models import KeyedModels
+from tideturn.pipeline.groups.records import Group
+from tideturn.pipeline.models import FrozenModel, Model, SingleModel
+from tideturn.pipeline.pending import BASELINES, LABEL, N_NOTES, ROW_NUMBER, TARGET, Held, Pending, tickets_for
+from tideturn.pipeline.state import prefixed, unprefixed
+from tideturn.pipeline.tasks.base import Answers, Context, Event, Reading, Sample, Task, short_name
 
-_widths_of = itemgetter(slice(3 * 8))  # Of a held row.
+MAX_FEATURES_SHOWN = 20  # As metrics.
 
 
 class Supervised(Task):
-    """With a `label_delay` or a `horizon`, a row waits that many rows between being predicted and learned."""
+    """A row is learned at once, or is held in `Pending` until its truth comes.
 
+    That is `label_delay` rows later, or with the target of the row a `horizon` ahead, or with a late label.
+    """
+
+    event_kinds = ("shift", "drift", "sampling")
     learner: SupervisedLearner
 
-    def __init__(self, spec: Spec, schema: Schema, partition: int) -> None:
-        super().__init__(spec, schema, partition)
-        self.monitor = Monitor(spec, schema)
-        self._wait = spec.label_delay or spec.horizon
-        self._is_late = bool(self._wait) or spec.late_labels
-        # A ring of the waiting rows, each with what was said of it at the time.
-        self._waiting: Arrays = {
-            "features": np.zeros((self._wait, 0)),
-            "labels": np.full(self._wait, UNLABELLED),
-            "targets": np.full(self._wait, np.nan),
-            "outputs": np.zeros((self._wait, 0)),
-            "memos": np.zeros((self._wait, 0)),
-            "n_rows": np.zeros(1, np.int64),
-        }
-        self._waiting_texts: list[dict[str, str]] = [{}] * self._wait if self.learner.reads_text else []
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        assert context.store is not None
+        spec = self.spec
+        self.learner.reshape(Shape())
+        self._pending, self._holds_rows = Pending(context.store), spec.holds_rows
+        self._wait = 0 if spec.late_labels else spec.label_delay or spec.horizon
+        self._monitor = Monitor(spec, self.schema)
+        # Errors are known only once a label comes, but inputs are watched as soon as their row is predicted.
+        self._input_monitor = Monitor(spec, self.schema) if spec.holds_rows else self._monitor
+        self._assemble_model()
 
     @abstractmethod
     def _blank_outputs(self, n_rows: int) -> Floats:
         """[row, class or 1], holding what stands for no answer."""
 
     @abstractmethod
-    def _call_learner(self, rows: Rows, outputs: Floats, memos: Floats | None) -> None: ...
-
-    @abstractmethod
     def _answers(self, outputs: Floats) -> Any: ...
 
     @abstractmethod
-    def _score(self, rows: Rows, answers: Any) -> None: ...
+    def _usual_answer(self) -> float:
+        """What the baseline that ignores the order of rows would say now: the majority, or the mean."""
 
-    @property
-    def is_all_kernels(self) -> bool:
-        return self.learner.is_all_kernels and not self._is_late
+    @abstractmethod
+    def _score(self, rows: Rows, answers: Any, baselines: Floats) -> None:
+        """`baselines` is empty, or has each row's `_usual_answer` and latest target. NaN stands for today's."""
+
+    @abstractmethod
+    def _score_samples(self) -> Reading: ...
 
     def reshape(self, shape: Shape) -> None:
         super().reshape(shape)
-        self.monitor.reshape(shape)
+        self.model.reshape(shape)
+        self._monitor.reshape(shape)
+        self._input_monitor.reshape(shape)
         self.one_answer = self._answers(self._blank_outputs(1))
-        if self._wait:
-            waiting, added = self._waiting, len(shape.n_values) - self._waiting["features"].shape[1]
-            waiting["features"] = np.pad(waiting["features"], ((0, 0), (0, added)), constant_values=np.nan)
-            waiting["outputs"] = resized(waiting["outputs"], *self._blank_outputs(self._wait).shape)
-            waiting["memos"] = resized(waiting["memos"], self._wait, self.learner.memo_width)
+
+    def set_frozen(self, frozen: bool) -> None:
+        super().set_frozen(frozen)
+        self._assemble_model()
+        self.model.reshape(self.shape)
+
+    def roll_back(self, earlier: Self) -> None:
+        earlier.learner.names, self.learner = self.learner.names, earlier.learner
+        self.label_age.make_stale()  # What the earlier learner takes for the latest labels are no longer that.
+        self._assemble_model()
+        self.model.reshape(self.shape)
+
+    def adopt(self, keyed: Any, group: Group) -> None:
+        self.learner.reshape(group.layout.shape)
+        self.learner.restore(self.learner.state() | keyed.keyed.learner_of(group).state())
+        self.reshape(self.schema.shape)
 
     def predict(self, rows: Rows, into: Any = None) -> Any:
-        return self._test_then_train(rows, into, in_stream=False)
-
-    def _run(self, rows: Rows, outputs: Floats, memos: Floats | None, in_stream: bool = True) -> None:
-        if self.learner.leans_on_recent_labels:
-            self.learner.label_ages = self.label_age.of_rows(rows.labels, in_stream)
-        self.learner.texts = rows.texts or ()
-        self._call_learner(rows, outputs, memos)
-
-    def _test_then_train(self, rows: Rows, into: Any, in_stream: bool = True) -> Any:
-        """Predict each row, and then learn it if it has a label."""
         answers = self._answers(self._blank_outputs(len(rows.labels))) if into is None else into
-        is_late = self._is_late and not (rows.labels != UNLABELLED).any()
-        memos = np.zeros((len(rows.labels), self.learner.memo_width)) if is_late else None
-        self._run(rows, answers.outputs, memos, in_stream)
+        self.model.predict(rows, answers.outputs)
         answers.decide()
         return answers
 
-    def learn(self, rows: Rows, into: Any = None, answered: Any = None) -> tuple[Answers, list[Event]]:
-        if self._wait:
-            return self._learn_late(rows)
-        if self.spec.late_labels and not (rows.labels != UNLABELLED).any():
-            return self._hold(rows, answered), []
-        answers = self._test_then_train(rows, into)
-        answers = answers if answered is None else answered
-        self._score(rows, answers)
-        return answers, self.monitor.watch(rows, answers, self._noticed(1))
-
-    def judge(self, rows: Rows, into: Any = None, answered: Any = None) -> tuple[Answers, list[Event]]:
-        unlabelled = _unlabelled(rows.features, rows.texts)
-        if self.spec.late_labels:
-            return self._hold(unlabelled, answered), []
-        answers = self._test_then_train(unlabelled, into)
-        answers = answers if answered is None else answered
-        if self.spec.horizon:
-            return answers, []
-        self._score(rows, answers)
-        return answers, self.monitor.watch(rows, answers, None)
-
-    def teach(self, truths: Rows, held: Sequence[bytes], frozen: bool) -> list[Event]:
-        """Score what was said of the held rows at the time, and learn them."""
-        features = np.full((len(held), len(self.shape.n_values)), np.nan)
-        outputs, memos, first = self._blank_outputs(len(held)), np.zeros((len(held), self.learner.memo_width)), 0
-        texts: list[dict[str, str]] = []
-        for header, group in groupby(held, key=_widths_of):
-            widths, alike = list(map(int, np.frombuffer(header).tolist())), list(group)
-            if self.learner.reads_text:
-                size = 8 * (3 + sum(widths))
-                texts += [msgspec.msgpack.decode(row[size:]) if row[size:] else {} for row in alike]
-                alike = [row[:size] for row in alike]
-            table, column = np.frombuffer(b"".join(alike)).reshape(-1, 3 + sum(widths)), 3
-            for array, width in zip((features, outputs, memos), widths, strict=True):
-                array[first : first + len(table), :width] = table[:, column : column + width]
-                column += width
-            first += len(table)
-        rows, earlier = truths._replace(features=features, texts=texts), self._answers(outputs)
-        earlier.decide()
-        self._score(rows, earlier)
-        if not frozen:
-            self._run(rows, self._blank_outputs(len(held)), memos)
-        return self.monitor.watch(rows, earlier, None if frozen else self._noticed(1))
-
-    def _hold(self, rows: Rows, answered: Any) -> Answers:
-        """A held row is its three widths, which grow with the shape, then its features, outputs, memo and texts."""
-        answers: Any = self._answers(self._blank_outputs(len(rows.labels)))
-        parts = rows.features, answers.outputs, np.zeros((len(rows.labels), self.learner.memo_width))
-        self._run(rows, *parts[1:])
+    def process(self, rows: Rows, into: Any = None, answered: Any = None) -> tuple[Answers, list[Event]]:
+        if self._holds_rows:
+            return self._hold(rows)
+        answers = self._answers(self._blank_outputs(len(rows.labels))) if into is None else into
+        self.model.test_then_train(rows, answers.outputs)
         answers.decide()
-        if answered is not None:
-            answers, parts = answered, (parts[0], answered.outputs, parts[2])
-        widths = np.full((len(rows.labels), 3), [part.shape[1] for part in parts], np.float64)
-        table = np.concatenate([widths, *parts], axis=1)
-        answers.held = table.view(f"V{8 * table.shape[1]}").ravel().tolist()
-        if rows.texts:
-            answers.held = list(map(bytes.__add__, answers.held, map(msgspec.msgpack.encode, rows.texts)))
-        return cast(Answers, answers)
+        answers = answers if answered is None else answered
+        self._score(rows, answers, self._baselines(rows, np.nan) if rows.groups else NO_MEMOS)
+        return answers, self._monitor.watch(rows, answers, self.model.changes())
+
+    def learn_pending(self, truths: Rows, positions: Ints) -> list[Event]:
+        """Late labels for the rows at these positions of their series. A row whose label is missing is forgotten."""
+        found, held = self._take(tickets_for(positions - self.spec.horizon, truths.groups))
+        labelled = np.flatnonzero(truths.labels[found] != UNLABELLED)
+        if not len(labelled):
+            return []
+        if len(labelled) < len(truths.labels):
+            truths, held = truths.take(found[labelled]), held.take(labelled)
+        rows = truths._replace(features=held.features, own_features=held.own_features, texts=held.texts)
+        self.model.test_then_train(rows, self._blank_outputs(len(labelled)), held.memos)
+        events = self._judge(rows, held, np.arange(len(labelled)))
+        return [(int(found[labelled[position]]), fields) for position, fields in events]
+
+    def reading(self) -> Reading:
+        # The list of features is only ever appended to.
+        features, evidence, scores = self.schema.features, self._input_monitor.evidence(), self._score_samples()
+
+        def spell_out() -> Iterator[Sample]:
+            for feature in np.argsort(-evidence, kind="stable")[:MAX_FEATURES_SHOWN]:
+                yield "feature_drift_ratio", (short_name(features[feature]),), evidence[feature]
+            yield from scores()
+
+        return spell_out
 
     def state(self) -> Arrays:
-        texts = {"waiting_texts": np.frombuffer(msgspec.msgpack.encode(self._waiting_texts), np.uint8)}
-        parts = _prefixed("monitor", self.monitor.state()) | _prefixed("waiting", self._waiting)
-        return parts | texts | self.label_age.state()
+        arrays = prefixed("monitor", self._monitor.state()) | self.label_age.state()
+        if self._input_monitor is not self._monitor:
+            arrays |= prefixed("inputs", self._input_monitor.state())
+        return arrays | {"learner_shape": np.array([*self.learner.shape.n_values, self.learner.shape.n_classes])}
 
-    def restore(self, arrays: Arrays) -> None:
-        self.monitor.restore(_unprefixed("monitor", arrays))
-        self._waiting = _unprefixed("waiting", arrays)
-        self._waiting_texts = msgspec.msgpack.decode(arrays["waiting_texts"].tobytes()) or self._waiting_texts
+    def restore(self, arrays: Arrays, learner_arrays: Arrays, shape: Shape) -> None:
+        *n_values, n_classes = arrays["learner_shape"].tolist()
+        self.learner.reshape(Shape(tuple(n_values), n_classes))
+        self.learner.restore(learner_arrays)
         self.label_age.restore(arrays)
+        watched = unprefixed("monitor", arrays)
+        self._monitor.restore({name: array.copy() for name, array in watched.items()}, shape)
+        if self._input_monitor is not self._monitor:
+            self._input_monitor.restore(unprefixed("inputs", arrays) or watched, shape)
 
-    def _noticed(self, calls_per_row: int) -> list[Change] | None:
-        if not self.learner.notices_changes:
-            return None
-        changes = self.learner.changes(lambda: self.schema.names)
-        return [change._replace(position=change.position // calls_per_row) for change in changes]
+    def _assemble_model(self) -> None:
+        single, groups = SingleModel(self.learner, self.schema.has_numeric_target, self.label_age), self._context.groups
+        self.keyed = KeyedModels(self.spec, self.schema, groups, single) if groups else None
+        self.model: Model = self.keyed or single
+        if self.frozen:
+            self.model = FrozenModel(self.model, self.learner.shape.n_classes)
 
-    def _learn_late(self, rows: Rows) -> tuple[Answers, list[Event]]:
-        outputs, events, done = self._blank_outputs(len(rows.labels)), [], 0
-        while done < len(outputs):
-            slot = int(self._waiting["n_rows"][0]) % self._wait
-            part = slice(done, min(len(outputs), done + self._wait - slot))
-            arriving = Rows(
-                rows.features[part], rows.labels[part], rows.targets[part], None, rows.texts and rows.texts[part]
-            )
-            events += [(done + row, fields) for row, fields in self._exchange(arriving, slot, outputs[part])]
-            done = part.stop
-        answers = self._answers(outputs)
+    def _baselines(self, rows: Rows, usual: float) -> Floats:
+        baselines = np.empty((len(rows.labels), 2))
+        baselines[:, 0], baselines[:, 1] = usual, rows.latest
+        return baselines
+
+    def _hold(self, rows: Rows) -> tuple[Answers, list[Event]]:
+        """Predict the rows and keep them. If a wait is counted in rows, learn those whose wait they end."""
+        assert rows.positions is not None
+        answers, events = self._answers(self._blank_outputs(len(rows.labels))), []
+        tickets, unlabelled = tickets_for(rows.positions, rows.groups), rows.unlabelled()
+        if self._wait:
+            due = tickets_for(rows.positions - self._wait, rows.groups)
+            for part in _independent_parts(tickets, due):
+                found = self._exchange(rows.take(part), tickets[part], due[part], answers.outputs[part])
+                events += [(part.start + position, fields) for position, fields in found]
+        else:
+            memos = np.zeros((len(rows.labels), self.model.memo_width))
+            self.model.test_then_train(unlabelled, answers.outputs, memos)
+            self._keep(rows, tickets, answers.outputs, memos, self._usual_answer())
+            answers.tickets = tickets
         answers.decide()
-        if not self.spec.horizon:
-            self._score(rows, answers)
-        return answers, events
+        if self.spec.label_delay:  # The labels are at hand, so every row can be scored.
+            self._score(rows, answers, NO_MEMOS)
+        events += self._input_monitor.watch(unlabelled, answers, None)
+        return answers, sorted(events, key=lambda event: event[0])
 
-    def _exchange(self, arriving: Rows, slot: int, outputs: Floats) -> list[Event]:
-        """Predict each arriving row, and learn the waiting row whose place in the ring it takes."""
-        n_rows, forecasting = len(outputs), bool(self.spec.horizon)
-        held = {name: array[slot : slot + n_rows] for name, array in self._waiting.items()}
-        # A forecast's target is in the row that now arrives, and is known before that row's own forecast.
-        truth = arriving if forecasting else Rows(held["features"], held["labels"], held["targets"], None)
-        due, late = Rows(held["features"], truth.labels, truth.targets, None), 0 if forecasting else 1
-        if self._waiting["n_rows"][0] < self._wait:
-            due = _unlabelled(held["features"])
-        both = _unlabelled(np.repeat(arriving.features, 2, axis=0))
-        both.features[late::2], both.labels[late::2], both.targets[late::2] = due[:3]
-        if arriving.texts:
-            texts = [each for each in arriving.texts for _ in range(2)]
-            texts[late::2] = self._waiting_texts[slot : slot + n_rows]
-            both, self._waiting_texts[slot : slot + n_rows] = both._replace(texts=texts), arriving.texts
-        memos, said = np.repeat(held["memos"], 2, axis=0), self._blank_outputs(2 * n_rows)
-        self._run(both, said, memos)
-        outputs[:] = said[1 - late :: 2]
-        events = []
-        if self._waiting["n_rows"][0] >= self._wait:
-            earlier = self._answers(held["outputs"])
-            earlier.decide()
-            if forecasting:
-                self._score(due, earlier)
-            events = self.monitor.watch(due, earlier, self._noticed(2))
-        if not forecasting:
-            # No label comes until after row `_wait` has been predicted, though the schema has seen some.
-            early = outputs[: max(0, self._wait + 1 - int(self._waiting["n_rows"][0]))]
-            early[:] = self._blank_outputs(len(early))
-        held["features"][:], held["labels"][:], held["targets"][:] = arriving[:3]
-        held["outputs"][:], held["memos"][:] = outputs, memos[1 - late :: 2]
-        self._waiting["n_rows"] += n_rows
+    def _exchange(self, arriving: Rows, tickets: list[bytes], due: list[bytes], outputs: Floats) -> list[Event]:
+        """Predict each arriving row, and learn the one whose wait it ends, all in one call to the model."""
+        found, held = self._take(due)
+        old = arriving.take(found)._replace(features=held.features, own_features=held.own_features, texts=held.texts)
+        if self.spec.label_delay:
+            old = old._replace(labels=held.notes[:, LABEL].astype(np.int64), targets=held.notes[:, TARGET].copy())
+        # A forecast's target comes with the arriving row, so it is learned before that row's own forecast.
+        turns = np.concatenate([2 * np.arange(len(tickets)), 2 * found + (-1 if self.spec.horizon else 1)])
+        order = turns.argsort()
+        places, said = order.argsort(), self._blank_outputs(len(turns))
+        memos = np.concatenate([np.zeros((len(tickets), held.memos.shape[1])), held.memos])[order]
+        self.model.test_then_train(arriving.unlabelled().joined(old).take(order), said, memos)
+        new = places[: len(tickets)]
+        outputs[:] = said[new]
+        if self.spec.label_delay and (n_early := self._wait + 1 - arriving.first_number) > 0:
+            # No label comes until after that many rows have been predicted, though the schema has seen some.
+            outputs[:n_early] = self._blank_outputs(len(outputs[:n_early]))
+        events = self._judge(old, held, places[len(tickets) :]) if len(found) else []
+        self._keep(arriving, tickets, outputs, memos[new], np.nan)
+        return [(int(found[position]), fields) for position, fields in events]
+
+    def _keep(self, rows: Rows, tickets: list[bytes], outputs: Floats, memos: Floats, usual: float) -> None:
+        notes = np.empty((len(tickets), N_NOTES))
+        notes[:, BASELINES], notes[:, LABEL], notes[:, TARGET] = self._baselines(rows, usual), rows.labels, rows.targets
+        notes[:, ROW_NUMBER] = np.arange(rows.first_number, rows.first_number + len(tickets))
+        own = rows.features[:, :0] if rows.own_features is None else rows.own_features
+        self._pending.put(tickets, Held(rows.features, own, outputs, memos, notes, rows.texts))
+
+    def _take(self, tickets: Sequence[bytes]) -> tuple[Ints, Held]:
+        """Which of the rows were waiting, and those rows at today's widths."""
+        n_rows, n_features = len(tickets), len(self.shape.n_values)
+        held = Held(
+            np.full((n_rows, n_features), np.nan),
+            np.full((n_rows, n_features if self.keyed else 0), np.nan),
+            self._blank_outputs(n_rows),
+            np.zeros((n_rows, self.model.memo_width)),
+            np.full((n_rows, N_NOTES), np.nan),
+            [] if self.learner.reads_text else None,
+        )
+        found = self._pending.take(tickets, held)
+        return np.array(found, np.int64), held if len(found) == n_rows else held.take(slice(len(found)))
+
+    def _judge(self, rows: Rows, held: Held, places: Ints) -> list[Event]:
+        """Score what was said of rows that have just been learned, at these places in the model's latest call."""
+        earlier = self._answers(held.outputs)
+        earlier.decide()
+        if not self.spec.label_delay:
+            self._score(rows, earlier, np.ascontiguousarray(held.notes[:, BASELINES]))
+        if noticed := self.model.changes():
+            noticed = [change._replace(position=int(places.searchsorted(change.position))) for change in noticed]
+        n_watched, events = self._monitor.n_rows, []
+        for position, fields in self._monitor.watch(rows, earlier, noticed):
+            if fields["kind"] != "sampling":
+                # The monitor counts only the rows that it is given, which may be a small share of all.
+                number = float(np.nan_to_num(held.notes[position, ROW_NUMBER], nan=n_watched + position))
+                rows_ago = fields.pop("rows_ago") * max(1.0, number / (n_watched + position + 1))
+                events.append((position, fields | {"began": max(0, round(number - rows_ago))}))
         return events
 
 
-def _unlabelled(features: Floats, texts: list[dict[str, str]] | None = None) -> Rows:
-    return Rows(features, np.full(len(features), UNLABELLED), np.full(len(features), np.nan), None, texts)
-
-
-def _prefixed(prefix: str, arrays: Arrays) -> Arrays:
-    return {f"{prefix}.{name}": array for name, array in arrays.items()}
-
-
-def _unprefixed(prefix: str, arrays: Arrays) -> Arrays:
-    return {name.removeprefix(f"{prefix}."): array for name, array in arrays.items() if name.startswith(f"{prefix}.")}
+def _independent_parts(tickets: list[bytes], due: list[bytes]) -> Iterator[slice]:
+    """Runs of rows of which none ends the wait of another in its run, whose memo would not yet be filled."""
+    first, place_of = 0, dict(zip(tickets, range(len(tickets)), strict=True))
+    for row, ticket in enumerate(due):
+        if place_of.get(ticket, -1) >= first:
+            yield slice(first, row)
+            first = row
+    yield slice(first, len(tickets))

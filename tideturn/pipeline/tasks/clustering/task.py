@@ -1,12 +1,8 @@
 """Placing each row among the clusters, learning it, and now and then finding the clusters anew."""
 
 import copy
-from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import repeat
-from typing import Any
+from typing import Any, Self
 
-import msgspec
 import numpy as np
 
 from tideturn.errors import ConfigError, quoted
@@ -15,56 +11,27 @@ from tideturn.learners.clustering.base import NOISE, ClusterLearner, Grouping
 from tideturn.learners.clustering.macro import group_summaries
 from tideturn.learners.clustering.summaries import Summaries
 from tideturn.learners.compiling import row_kernel
-from tideturn.pipeline.features.schema import Rows, Schema
-from tideturn.pipeline.spec import Spec
-from tideturn.pipeline.tasks.base import Answers, Event, Task
+from tideturn.pipeline.features.rows import Rows
+from tideturn.pipeline.groups.records import Group
+from tideturn.pipeline.tasks.base import Answers, Context, Event, Listing, Reading, Sample, Task
+from tideturn.pipeline.tasks.clustering.answers import ClusterAnswers
 from tideturn.pipeline.tasks.clustering.quality import quality
 from tideturn.pipeline.tasks.clustering.space import Space, counts_up
 from tideturn.pipeline.tasks.clustering.timeline import Timeline
 from tideturn.pipeline.tasks.clustering.tracking import carry_ids
-from tideturn.pipeline.tasks.clustering.view import Places, View, empty_view, new_places, new_view, place, widened
+from tideturn.pipeline.tasks.clustering.view import View, empty_view, new_places, new_view, place, widened
 
 IDS_PER_PARTITION = 10**9
+MAX_CLUSTERS_SHOWN = 12  # As metrics.
 
 _CHECKS_PER_REFRESH = 8
 _STRANGE_SHARE = 0.15  # With more outliers than this since the last check, the clusters are found early.
-_CALIBRATION_ROWS = 300
+_CALIBRATION_ROWS, _SAMPLED_ROWS = 300, 200
 _FIRST_START, _START_GROWTH = 4, 3
 _ROWS, _NEXT_CHECK, _REFRESHED_AT, _N_STRANGE, _NEXT_ID = range(5)
 
 
-class ClusterPrediction(msgspec.Struct, gc=False):
-    id: Any
-    partition: int
-    offset: int
-    prediction: int | None
-    distance: float  # NaN, which is written as null, until there are clusters.
-    outlier_score: float
-
-
-@dataclass(slots=True)
-class ClusterAnswers(Answers):
-    ids: Ints
-    distances: Floats
-    outlier_scores: Floats
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def part(self, rows: slice) -> Places:
-        return self.ids[rows], self.distances[rows], self.outlier_scores[rows]
-
-    def messages(self, ids: Iterable[Any], partition: int, offsets: Iterable[int]) -> Iterable[Any]:
-        clusters = np.where(self.ids == NOISE, None, self.ids).tolist()  # type: ignore[call-overload]
-        figures = self.distances.tolist(), self.outlier_scores.tolist()
-        return map(ClusterPrediction, ids, repeat(partition), offsets, clusters, *figures)
-
-    def columns(self) -> dict[str, Any]:
-        clusters = np.ma.masked_equal(self.ids, NOISE)
-        return {"prediction": clusters, "distance": self.distances, "outlier_score": self.outlier_scores}
-
-
-@row_kernel(usual=False)
+@row_kernel()
 def _keep(ring: Floats, ring_labels: Ints, counters: Ints, features: Floats, labels: Ints, scores: Floats) -> bool:
     """True if a check is due, or the next row would go to the ring's start."""
     for i in range(len(labels)):
@@ -83,13 +50,14 @@ class Clustering(Task):
     Rows are placed by the last offline step, so the learner is given them only when it is next needed.
     """
 
+    needs_target, has_listings, event_kinds = False, True, ("clusters",)
     learner: ClusterLearner
 
-    def __init__(self, spec: Spec, schema: Schema, partition: int) -> None:
-        super().__init__(spec, schema, partition)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._settings = self.learner.settings
         self.space, self._view, self._timeline = Space(self._settings.scaling), empty_view(), Timeline()
-        self._counters = np.array([0, _FIRST_START, 0, 0, partition * IDS_PER_PARTITION])
+        self._counters = np.array([0, _FIRST_START, 0, 0, context.partition * IDS_PER_PARTITION])
         # A ring of the latest rows.
         self._recent = np.zeros((self._settings.warm_up, 0))
         self._recent_labels = np.full(self._settings.warm_up, UNLABELLED)
@@ -100,7 +68,7 @@ class Clustering(Task):
         self._catch_up()
         self.shape = shape
         self.space.reshape(shape)
-        features, declared = self.schema.features, self.spec.declared_fields
+        features, declared = self.schema.features[: len(shape.n_values)], self.spec.declared_fields
         self._may_be_ids = np.array([name not in declared for name in features], bool)
         added = len(shape.n_values) - self._recent.shape[1]
         self._recent = np.pad(self._recent, ((0, 0), (0, added)), constant_values=np.nan)
@@ -113,14 +81,15 @@ class Clustering(Task):
         place(self._view, self.space.embed(rows.features), answers.part(slice(None)))
         return answers
 
-    def learn(self, rows: Rows, into: Any = None, answered: Any = None) -> tuple[Answers, list[Event]]:
+    def process(self, rows: Rows, into: Any = None, answered: Any = None) -> tuple[Answers, list[Event]]:
+        if self.frozen:
+            return self.predict(rows, into) if answered is None else answered, []
         answers = ClusterAnswers(*new_places(len(rows.labels))) if into is None else into
         counters, events, done = self._counters, [], 0
         self._timeline.add(rows.times, int(counters[_ROWS]))
         while done < len(rows.labels):
             seen, capacity = int(counters[_ROWS]), len(self._recent)
-            # After a tape has stopped at `_keep`, the counters already include this row.
-            room = max(1, min(int(counters[_NEXT_CHECK]) - seen, capacity - seen % capacity))
+            room = min(int(counters[_NEXT_CHECK]) - seen, capacity - seen % capacity)
             part = slice(done, done + room)
             features, labels = rows.features[part], rows.labels[part]
             scores = place(self._view, self.space.embed(features), answers.part(part))[2]
@@ -130,6 +99,38 @@ class Clustering(Task):
                 if counters[_ROWS] == counters[_NEXT_CHECK]:
                     events += [(done - 1, fields) for fields in self._check()]
         return answers if answered is None else answered, events
+
+    def move_to(self, partition: int) -> None:
+        first = partition * IDS_PER_PARTITION
+        self._view = self._view._replace(ids=self._view.ids % IDS_PER_PARTITION + first)
+        self._counters[_NEXT_ID] = self._counters[_NEXT_ID] % IDS_PER_PARTITION + first
+
+    def roll_back(self, earlier: Self) -> None:
+        """No id is used a second time."""
+        shape, next_id = self.shape, self._counters[_NEXT_ID]
+        self.space, self._view, self._timeline = earlier.space, earlier._view, earlier._timeline
+        self._recent, self._recent_labels, self._n_given = earlier._recent, earlier._recent_labels, earlier._n_given
+        self.learner, self._counters = earlier.learner, earlier._counters
+        self._counters[_NEXT_ID] = next_id
+        self.reshape(shape)
+
+    def adopt(self, keyed: Any, group: Group) -> None:
+        own = keyed.task_of(group)
+        self.restore(own.state(), own.learner.state(), own.shape)
+
+    def reading(self) -> Reading:
+        shares, placed = sorted(self.shares().values(), reverse=True), self.placed(_SAMPLED_ROWS)[1]
+        samples: list[Sample] = [("clusters", (), len(shares))]
+        for rank, share in enumerate(shares[:MAX_CLUSTERS_SHOWN], 1):
+            samples.append(("cluster_weight_ratio", (str(rank),), share))
+        if shares:
+            samples += [
+                ("sampled_rows", (), len(placed)),
+                ("sampled_noise_rows", (), int((placed.ids == NOISE).sum())),
+                ("sampled_outlier_rows", (), int((placed.outlier_scores > 0.5).sum())),
+                ("sampled_distance", (), float(placed.distances.sum())),
+            ]
+        return samples.__iter__
 
     def report(self, horizon: int | str | None = None) -> dict[str, Any]:
         """The clusters as of now, and their scores on the latest rows. A horizon is in rows, or a duration."""
@@ -193,7 +194,9 @@ class Clustering(Task):
         own = {"counters": self._counters, "recent": self._recent[kept], "recent_labels": self._recent_labels[kept]}
         return own | self.space.state() | self._view._asdict() | self._timeline.state()
 
-    def restore(self, arrays: Arrays) -> None:
+    def restore(self, arrays: Arrays, learner_arrays: Arrays, shape: Shape) -> None:
+        self.reshape(shape)
+        self.learner.restore(learner_arrays)
         self.space.restore(arrays)
         self._timeline.restore(arrays)
         self._view, self._counters = View(*map(arrays.__getitem__, View._fields)), arrays["counters"]
@@ -222,7 +225,7 @@ class Clustering(Task):
                 return []
         self._view, clusters, events = self._find_clusters(self.learner.summaries())
         counters[_REFRESHED_AT], counters[_NEXT_ID] = seen, self._view.ids.max(initial=counters[_NEXT_ID] - 1) + 1
-        return [*(events if seen > settings.warm_up else []), {"clusters": self._listed(self._view, clusters)}]
+        return [*(events if seen > settings.warm_up else []), Listing(clusters=self._listed(self._view, clusters))]
 
     def _start(self) -> None:
         sample, shape = self._recent[: self._counters[_ROWS]], self.learner.shape

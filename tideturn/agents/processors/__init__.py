@@ -1,0 +1,1 @@
+"""What each kind of stage does with its records in a worker, as messages to send."""
