@@ -25,9 +25,9 @@ from tideturn.stages.labels import JoinFields, LabelRouter
 from tideturn.stages.messages import JoinRecord, Rejection, Routing
 from tideturn.stages.model import PLACE, ModelStage, StageOutput
 
-# Late labels are let in between steps of rows. A step is a quarter of the labels' delay, within these bounds; with
+# Late labels are let in between steps of rows. A step is a small part of the labels' delay, within these bounds. With
 # lags it can be a single row, since the very next row may need the label.
-_SHORTEST_STEP, _LONGEST_STEP, _STEPS_PER_DELAY = 25, 250, 4
+_SHORTEST_STEP, _LONGEST_STEP, _STEPS_PER_DELAY = 25, 250, 16
 
 
 class Source(Protocol):
@@ -156,8 +156,9 @@ class Backtest(ExitStack):
     def _step(self, n_rows: int) -> int:
         if not self._routing.joins:
             return n_rows
-        shortest = 1 if self.pipelines[0].spec.lags else _SHORTEST_STEP
-        return min(max(self._runs[0].delay // _STEPS_PER_DELAY, shortest), _LONGEST_STEP)
+        delay = self._runs[0].delay
+        shortest = min(1 + delay // 4, _SHORTEST_STEP) if self.pipelines[0].spec.lags else _SHORTEST_STEP
+        return min(max(delay // _STEPS_PER_DELAY, shortest), _LONGEST_STEP)
 
     def _let_in(self, feed: LabelFeed, until: float) -> Iterator[StageOutput | list[Rejection]]:
         for notes, rejections in feed.take_until(until):

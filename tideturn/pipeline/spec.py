@@ -154,6 +154,8 @@ def resolve(options: dict[str, Any], stored: Spec | None = None, exempt: Collect
     settings = asked.settings
     if stored and (stored.task, stored.learner) == (asked.task, learner):
         settings = stored.settings | settings
+    elif "settings" not in options:
+        settings = {}  # Those that are stored are another learner's.
     settings_type = learner_type(asked.task, learner).settings_type
     settings = msgspec.to_builtins(validated(settings, settings_type, f"{learner} setting"))
     spec = msgspec.structs.replace(asked, learner=learner, settings=settings)

@@ -1,8 +1,8 @@
 """How far the rows' own time has come, in a way that wild timestamps cannot upset.
 
 Each *lane*, the rows of one source partition by way of one model, has a clock. It follows small steps once two rows
-agree. It leaps, forwards or back, only after a run of rows that were all far from it. Time that lies in the future by
-the wall clock, and was reached by a leap, counts only for rows that are dated within that same stretch.
+agree, and leaps, forwards or back, only after a run of rows that were far from it. A time that lies in the future, by
+the wall clock, never makes it leap. Such times have a second clock, which counts only for rows that are dated like them.
 """
 
 from collections.abc import Sequence
@@ -16,18 +16,18 @@ _RUN = 16  # Rows that it takes to leap.
 _STEP = 0.1  # Of the wait.
 _LIVE_SECONDS = 60.0  # A time this near to the wall clock needs no other row to confirm it.
 
-_LANE = np.dtype(
+_TRACK = np.dtype(
     [
-        ("owner", "i8"),
-        ("partition", "i8"),
         ("time", "f8"),  # NaN until it is known.
-        ("previous", "f8"),
-        ("since", "f8"),  # Where its stretch in the future began, or minus infinity if it counts for all rows.
-        ("reached", "f8"),  # The latest time that has counted for all rows.
-        ("n_strays", "i8"),
-        ("strays", "f8", (_RUN,)),  # A ring of the times that were far from it since it last moved on.
+        ("previous", "f8"),  # The latest time that was a small step ahead of it.
+        ("since", "f8"),  # The earliest time for which it counts.
+        ("n_strays", "i8"),  # Times that were far from it,
+        ("strays", "f8", (_RUN,)),  # and a ring of those.
+        ("pull", "i8"),  # How many strays have not been made up for by rows that moved it on.
     ]
 )
+_PRESENT, _FUTURE = range(2)
+_LANE = np.dtype([("owner", "i8"), ("partition", "i8"), ("tracks", _TRACK, (2,))])
 
 
 @kernel
@@ -36,53 +36,57 @@ def _median(values: Floats) -> float:
         n_lower = n_higher = 0
         for other in values:
             n_lower, n_higher = n_lower + (other < value), n_higher + (other > value)
-        if max(n_lower, n_higher) <= len(values) // 2 and n_lower < len(values) // 2:
+        if n_higher <= len(values) // 2 and n_lower < len(values) // 2:
             return float(value)
     return np.nan
 
 
 @kernel
-def _stray(lane: Records, time: float, wall: float, wait: float) -> None:
-    strays, n_strays, step = lane["strays"], lane["n_strays"], _STEP * wait
-    before = strays[(n_strays - 1) % _RUN] if n_strays else np.nan
-    strays[n_strays % _RUN], lane["n_strays"] = time, n_strays + 1
-    if abs(time - wall) <= min(step, _LIVE_SECONDS):
-        target = time
-    elif lane["time"] != lane["time"] and abs(time - before) <= step:
-        target = min(time, before)
-    elif n_strays + 1 >= _RUN:
-        target = _median(strays)
-    else:
+def _is_near(track: Records, time: float, step: float) -> bool:
+    return bool(abs(time - track["time"]) <= step or abs(time - track["previous"]) <= step)
+
+
+@kernel
+def _follow(track: Records, time: float, step: float, is_live: bool) -> None:
+    strays, n_strays = track["strays"], track["n_strays"]
+    latest_stray = strays[(n_strays - 1) % _RUN] if n_strays else np.nan
+    if _is_near(track, time, step):
+        if min(time, track["previous"]) > track["time"]:
+            # While the clock moves on, no rows from the past take it back, but a majority that is ahead takes it over.
+            track["pull"] = max(0, track["pull"] - 1) if latest_stray > time else 0
+            track["time"] = min(time, track["previous"])
+        if time > track["time"]:
+            track["previous"] = time
         return
-    # A simulation can run ahead of the wall clock, and then its leaps are judged by where it has got to.
-    if target <= (lane["reached"] + wait if lane["reached"] > wall + step else wall + step):
-        lane["since"] = -np.inf
-    elif not -np.inf < lane["since"] <= target:
-        lane["since"] = target
-        for i in range(min(n_strays + 1, _RUN)):
-            lane["since"] = strays[i] if wall < strays[i] < lane["since"] else lane["since"]
-    lane["time"] = lane["previous"] = target
+    strays[n_strays % _RUN], track["n_strays"], track["pull"] = time, n_strays + 1, min(track["pull"] + 1, _RUN)
+    if is_live:
+        track["time"] = track["previous"] = time
+    elif track["time"] != track["time"] and abs(time - latest_stray) <= step:
+        track["time"], track["previous"] = min(time, latest_stray), max(time, latest_stray)
+    elif track["pull"] == _RUN:
+        track["time"] = track["previous"] = _median(strays)
 
 
 @entry_kernel
-def _advance(lanes: Records, number: int, times: Floats, wall: float, wait: float) -> None:
+def _advance(tracks: Records, times: Floats, wall: float, wait: float) -> None:
     """Each of the `times` is replaced with the time from which its row waits."""
-    lane, step = lanes[number], _STEP * wait
+    present, future, step = tracks[_PRESENT], tracks[_FUTURE], _STEP * wait
     for i in range(len(times)):
         time = times[i]
-        if abs(time - lane["time"]) <= step or abs(time - lane["previous"]) <= step:
-            if min(time, lane["previous"]) > lane["time"]:
-                lane["time"], lane["n_strays"] = min(time, lane["previous"]), 0
-            lane["previous"] = time
+        # A simulation can run ahead of the wall clock, and then the future begins where it has got to.
+        limit = present["time"] + wait if present["time"] > wall + step else wall + step
+        if time > limit and not _is_near(present, time, step):
+            future["since"] = min(future["since"], time)
+            _follow(future, time, step, False)
+            # Until a row in the future has some company there, it gets an ordinary wait.
+            if future["time"] != future["time"] and present["time"] == present["time"]:
+                times[i] = present["time"]
         elif time == time:
-            _stray(lane, time, wall, wait)
-        now, counts_for_all = lane["time"], lane["since"] == -np.inf and lane["time"] == lane["time"]
-        if counts_for_all:
-            lane["reached"] = max(lane["reached"], now)
-        if time != time:
-            times[i] = now if now == now else wall
-        elif counts_for_all and (time < now or time > max(wall, now) + wait):
-            times[i] = now  # A row that comes late, or is dated far ahead, gets an ordinary wait.
+            _follow(present, time, step, abs(time - wall) <= min(step, _LIVE_SECONDS))
+            times[i] = present["time"] if time < present["time"] else time  # A row that comes late waits in full.
+        else:
+            known = present["time"] if present["time"] == present["time"] else future["time"]
+            times[i] = known if known == known else wall
 
 
 class Clock:
@@ -93,22 +97,21 @@ class Clock:
     @property
     def now(self) -> float:
         """The latest time that counts for all rows; minus infinity if there is none."""
-        times = self._lanes["time"][self._lanes["since"] == -np.inf]
-        return float(np.fmax.reduce(times, initial=-np.inf))
+        return float(np.fmax.reduce(self._lanes["tracks"]["time"][:, _PRESENT], initial=-np.inf))
 
     def spans(self) -> list[tuple[float, float]]:
         """The stretches of time that have passed. The first has no beginning."""
-        ahead = self._lanes[self._lanes["since"] > -np.inf]
-        return [(-np.inf, self.now), *ahead[["since", "time"]].tolist()]
+        ahead = self._lanes["tracks"][:, _FUTURE]
+        return [(-np.inf, self.now), *ahead[["since", "time"]][~np.isnan(ahead["time"])].tolist()]
 
     def advance(self, owner: int, partition: int, times: Sequence[float], wall: float, wait: float) -> Floats:
         """Take a lane's next rows, and return the time from which each waits."""
         if (owner, partition) not in self._numbers:
             self._numbers[owner, partition] = len(self._lanes)
-            lane = np.array([(owner, partition, np.nan, np.nan, -np.inf, -np.inf, 0, 0)], _LANE)
+            lane = np.array([(owner, partition, [(np.nan, np.nan, np.inf, 0, 0, 0)] * 2)], _LANE)
             self._lanes = np.concatenate([self._lanes, lane])
         starts = np.array(times, np.float64)
-        _advance(self._lanes, self._numbers[owner, partition], starts, float(wall), float(wait))
+        _advance(self._lanes["tracks"][self._numbers[owner, partition]], starts, float(wall), float(wait))
         return starts
 
     def state(self) -> Arrays:
