@@ -20,14 +20,14 @@ from confluent_kafka import KafkaException
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 from rocksdict import Options, Rdict
 
-from tests.broker.offline import assert_equals_offline_replay
+from tests.broker.offline import assert_each_label_was_learned_once
 from tests.broker.site import Site, wait_for
-from tests.kit import Driver, encoded, records_of
+from tests.kit import Driver, command, encoded, records_of
 from tideturn.devkafka.broker import HOST, free_port, local_broker
 from tideturn.generators import Stream
 
-N_PARTITIONS = 3
-N_STEPS = 3 * N_PARTITIONS  # Between faults.
+N_STEPS = 9  # Between faults.
+START, WAIT_STEPS = 1_700_000_000, 2
 SESSION_SECONDS = 6
 
 
@@ -81,19 +81,21 @@ class Faults:
         "damaged_chunk",
         "lost_offsets",
         "broker_restart",
+        "outage",
     )
 
     def __init__(self, site, cluster, seed):
         self.site, self.cluster, self.rng = site, cluster, random.Random(seed)
         self.workers = {disk: site.start(disk) for disk in "abc"}
-        self.injected, self.pending = collections.Counter(), []
+        self.injected, self.pending, self.is_out = collections.Counter(), [], False
 
     def inject(self, kind):
         for disk, worker in self.workers.items():  # A supervisor's job.
             if worker.poll() is not None:
                 assert worker.returncode != 2, worker.log
-                self.injected["(a worker ended by itself)"] += 1
+                self.injected["(a worker ended by itself)"] += not self.is_out
                 self.workers[disk] = self.site.start(disk)
+        self.is_out = False
         getattr(self, kind)(self.rng.choice("abc"))
         self.injected[kind] += 1
 
@@ -149,6 +151,12 @@ class Faults:
             time.sleep(0.5)
         self.workers = {disk: self.site.start(disk) for disk in self.workers}
 
+    def outage(self, _):
+        """No worker runs until the next fault, which is several times `label_wait` away."""
+        for worker in self.workers.values():
+            worker.crash()
+        self.is_out = True
+
     def broker_restart(self, _):
         node = self.rng.choice([1, 2, 3])
         self.cluster.kill(node)
@@ -180,35 +188,63 @@ def assert_unbroken_in_bulk(site, sent):
         assert site.values(site.topics.changes, partition) == driver.changes
 
 
-def run(folder, n_faults, n_rows, seed, pause, staged):
-    """Returns the faults injected, and how often a partition was recovered."""
-    pool = records_of(Stream("sea", seed).columns(100_000))
+def assert_joined_whole(site, truths):
+    """Returns the joiners' counts."""
+    unlabelled, _ = assert_each_label_was_learned_once(site, truths)
+    assert set(unlabelled.values()) <= {None}
+
+    def settled():
+        described = json.loads(command("inspect", site.config, site.name, "--json").out)
+        n_learned = sum(part["labelled"] for part in described["partitions"])
+        assert n_learned <= len(truths)
+        return n_learned == described["labels"]["joined"] == len(truths) and described["labels"]
+
+    counts = wait_for(settled, 300)
+    assert counts["expired"] and counts["orphan_labels"] == counts["duplicate_labels"] == counts["duplicate_rows"] == 0
+    return counts
+
+
+def run(folder, n_faults, n_rows, seed, pause, staged, n_partitions=3):
+    """Returns the faults injected, and how often a partition was recovered.
+
+    If `staged`, there are groups and late labels. A step of rows spans a second of their own time, and nine in ten
+    get their labels one step later, in another partition.
+    """
+    pool, truths, due = records_of(Stream("sea", seed).columns(100_000)), {}, []
     labels = [row.pop("label") for row in pool] if staged else None
-    rows = (b'{"id":%d,%b' % (n, row[1:]) for n, row in enumerate(itertools.cycle(encoded(pool))))
-    answers = (b'{"id":%d,"label":%d}' % pair for pair in enumerate(itertools.cycle(labels or [])))
+    bodies = enumerate(itertools.cycle(encoded(pool)))
     with Cluster(folder / "kafka") as cluster, contextlib.closing(Site(cluster.address, folder)) as site:
-        site.create_input(N_PARTITIONS, n_replicas=3)
-        late = {"labels": f"{site.name}-labels", "label_wait": "20s"} if staged else {}
+        site.create_input(n_partitions, n_replicas=3)
+        late = {"labels": f"{site.name}-labels", "label_wait": f"{WAIT_STEPS}s", "time": "at", "calendar": False}
         if staged:
-            site.create_input(2, late["labels"], n_replicas=3)
-        site.add_pipeline(site.name, 1, id="id", **late)
+            site.create_input(n_partitions, late["labels"], n_replicas=3)
+        site.add_pipeline(site.name, 1, id="id", **late | {"group_by": "shop"} if staged else {})
         faults, step_rows = Faults(site, cluster, seed), -(-n_rows // n_faults // N_STEPS)
-        wait_for(lambda: site.last_commit()["watermark"] >= 0)
+        wait_for(lambda: site.last_commit()["watermark"] >= 0, 300)
         compact_often(site)
         kinds = [kind for _ in range(n_faults) for kind in faults.rng.sample(Faults.KINDS, len(Faults.KINDS))]
-        for kind in kinds[:n_faults]:
-            for step in range(N_STEPS):  # Rows keep coming right up to each fault.
-                site.send(list(itertools.islice(rows, step_rows)), step % N_PARTITIONS)
-                if staged:
-                    site.send(list(itertools.islice(answers, step_rows)), step % 2, late["labels"])
-                time.sleep(faults.rng.uniform(0, 2 * pause / N_STEPS))
-            faults.inject(kind)
+        for step in range(n_faults * N_STEPS):  # Rows keep coming right up to each fault.
+            rows, extra = list(itertools.islice(bodies, step_rows)), b'"at":%d,"shop":%%d,' % (START + step)
+            if staged:
+                site.send(
+                    [{"id": n, "at": START + step, "label": truths[n]} for n in due],
+                    step * 3 % n_partitions,
+                    late["labels"],
+                )
+                due = [n for n, _ in rows if n % 10 and step + 1 < n_faults * N_STEPS]
+                truths |= {n: labels[n % len(labels)] for n in due}
+            site.send(
+                [b'{"id":%d,%b%b' % (n, extra % (n % 50) * staged, row[1:]) for n, row in rows], step % n_partitions
+            )
+            time.sleep(faults.rng.uniform(0, 2 * pause / N_STEPS))
+            if step % N_STEPS == N_STEPS - 1:
+                faults.inject(kinds[step // N_STEPS])
         for timer in faults.pending:
             timer.join() if timer.interval < 30 else timer.cancel()
         faults.inject("kill")
-        assert_equals_offline_replay(site) if staged else assert_unbroken_in_bulk(site, site.sent)
-        assert not any("other predictions" in worker.log for worker in site.workers)
-        return faults.injected, sum(worker.log.count("with a checkpoint") for worker in site.workers)
+        print(assert_joined_whole(site, truths)) if staged else assert_unbroken_in_bulk(site, site.sent)
+        assert not any("other predictions" in worker.log or "has stopped" in worker.log for worker in site.workers)
+        return +faults.injected, sum(worker.log.count("with a checkpoint") for worker in site.workers)
 
 
 if __name__ == "__main__":
@@ -217,10 +253,11 @@ if __name__ == "__main__":
     parser.add_argument("--rows", type=int, default=5_000_000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--pause", type=float, default=3, help="mean seconds between faults")
-    parser.add_argument("--staged", action="store_true", help="with a labels topic, and so with internal logs")
+    parser.add_argument("--staged", action="store_true", help="with group_by and a labels topic")
+    parser.add_argument("--partitions", type=int, default=3, help="of the input, and of the labels")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         injected, n_recoveries = run(
-            Path(folder), options.faults, options.rows, options.seed, options.pause, options.staged
+            Path(folder), options.faults, options.rows, options.seed, options.pause, options.staged, options.partitions
         )
     print(f"Nothing was lost, doubled or changed. Faults: {dict(injected)}. Recoveries: {n_recoveries}.")

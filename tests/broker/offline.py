@@ -1,77 +1,84 @@
-"""The oracle for a routed pipeline: its internal logs hold each source record once, and replay to its output."""
+"""Oracles for pipelines of several stages, which read only what is in Kafka."""
 
-import contextlib
-import tempfile
-from pathlib import Path
+import json
+from collections import Counter
 
 import msgspec
+import numpy as np
 
 from tests.broker.site import wait_for
 from tideturn.config import load_config
-from tideturn.pipeline.store import Store
-from tideturn.stages.joiner import Joiner
-from tideturn.stages.messages import Arrival, Parcel
-from tideturn.stages.model import Server
+from tideturn.formats.decoder import JsonDecoder, Records
+from tideturn.pipeline.core import Pipeline
+from tideturn.pipeline.pace import finished
+from tideturn.pipeline.spec import resolve
+from tideturn.stages.messages import Lessons
+from tideturn.stages.model import PLACE, ModelStage
 
 
 def n_partitions(site, topic):
     return len(site.admin.list_topics(timeout=30).topics[topic].partitions)
 
 
+def read_all(site, topic):
+    return [message for partition in range(n_partitions(site, topic)) for message in site.read(topic, partition)]
+
+
+def last_commit(site, topics, partition):
+    return json.loads(commits[-1].value()) if (commits := site.read(topics.commits, partition)) else {}
+
+
 def wait_until_drained(site, config):
-    for stage in config.stages():
-        wait_for(lambda: stage.topics.commits in site.admin.list_topics(timeout=30).topics)  # noqa: B023
-        for partition in range(n_partitions(site, stage.topics.input)):
-            if records := site.read(stage.topics.input, partition):
-                place, last = (stage.topics.commits, partition), records[-1].offset()
-                wait_for(lambda: any(commit["watermark"] > last for commit in site.values(*place)[-1:]), 600)  # noqa: B023
+    """Each stage has committed all that was in its input once the stages before it had, and each model its lessons."""
+    stages = sorted(config.stages(), key=lambda stage: stage.role == "joiner")
+    for topics, key in [(stage.topics, "input") for stage in stages] + [
+        (config.topics, "lessons")
+    ] * config.routing.joins:
+        wait_for(lambda: topics.commits in site.admin.list_topics(timeout=30).topics)  # noqa: B023
+        for partition in range(n_partitions(site, getattr(topics, key))):
+            for last in site.read(getattr(topics, key), partition)[-1:]:
+                wait_for(lambda: _position(last_commit(site, topics, partition), key) > last.offset(), 600)  # noqa: B023
+
+
+def _position(commit, key):
+    if key == "input":
+        return commit.get("watermark") or 0
+    return commit["cuts"][-1][1] if commit.get("cuts") else commit.get("lessons_from") or 0
 
 
 def assert_equals_offline_replay(site, name=None):
-    """Returns the joiner's counts, if there is one."""
+    """For a routed pipeline: the models' log has each source record once, and replays to the output."""
     config = load_config(site.config)[name or site.name]
-    topics, counts = config.topics, None
+    topics, expected, logged = config.topics, [], []
     wait_until_drained(site, config)
-    routed = [
-        [msgspec.msgpack.decode(message.value(), type=Parcel) for message in site.read(topics.routed, partition)]
-        for partition in range(n_partitions(site, topics.routed))
+    for owner in range(n_partitions(site, topics.routed)):
+        stage = ModelStage(Pipeline(resolve(config.options), owner))
+        decoder = JsonDecoder(stage.pipeline.spec, keep_bundles=False)
+        for message in site.read(topics.routed, owner):
+            records = msgspec.msgpack.decode(message.value(), type=Records)
+            logged += [(records.partition, offset) for offset in records.offsets]
+            for rows in decoder.decode(records):
+                expected += finished(stage.process(rows)).predictions(config.spec.id)[1]
+    assert sorted(logged) == [(m.partition(), m.offset()) for m in read_all(site, config.running.input)]
+    assert sorted(message.value() for message in read_all(site, topics.predictions)) == sorted(expected)
+
+
+def assert_each_label_was_learned_once(site, truths):
+    """`truths` has, by id, each label that came in time. Returns the other lessons' labels, by id."""
+    config = load_config(site.config)[site.name]
+    topics, id_field = config.topics, config.spec.id
+    wait_until_drained(site, config)
+    ids = {(m.partition(), m.offset()): json.loads(m.value())[id_field] for m in read_all(site, config.running.input)}
+    predicted = [json.loads(message.value()) for message in read_all(site, topics.predictions)]
+    assert sorted((each["partition"], each["offset"], each["id"]) for each in predicted) == [
+        (*k, v) for k, v in ids.items()
     ]
-    with tempfile.TemporaryDirectory() as folder:
-        if config.routing.joins:
-            arrivals = [msgspec.msgpack.decode(message.value(), type=Arrival) for message in site.read(topics.merged)]
-            logged = [(a.from_labels, a.partition, entry.offset) for a in arrivals for entry in a.entries]
-            with contextlib.closing(Store(Path(folder, "joiner"))) as store:
-                joiner = Joiner(store)
-                joined, counts = [joiner.join(arrival) for arrival in arrivals], joiner.counts
-            for owner, parcels in enumerate(routed):
-                assert flattened(parcels) == flattened([each[owner] for each in joined if owner in each])
-        else:
-            logged = [
-                (False, parcel.partition, offset)
-                for parcels in routed
-                for parcel in parcels
-                for offset in parcel.offsets
-            ]
-        expected, rejected = [], set()
-        for owner, parcels in enumerate(routed):
-            with contextlib.closing(Store(Path(folder, str(owner)))) as store:
-                server = Server.create(config.options, owner, store)
-                expected += [line for parcel in parcels for line in server.serve(parcel).predictions]
-    sources = {False: config.running.input} | ({True: config.routing.labels} if config.routing.labels else {})
-    n_outputs = n_partitions(site, topics.predictions)
-    for headers in (dict(m.headers()) for p in range(n_outputs) for m in site.read(topics.rejected, p)):
-        rejected.add((headers["topic"].decode() != sources[False], int(headers["partition"]), int(headers["offset"])))
-    sent = {
-        (k, p, m.offset())
-        for k, topic in sources.items()
-        for p in range(n_partitions(site, topic))
-        for m in site.read(topic, p)
-    }
-    assert len(set(logged)) == len(logged) and set(logged) | rejected == sent
-    published = [message.value() for p in range(n_outputs) for message in site.read(topics.predictions, p)]
-    assert sorted(published) == sorted(expected)
-    return counts
-
-
-def flattened(parcels):
-    return [row for p in parcels for row in (*zip(p.offsets, p.values, p.tickets, strict=True), *p.lessons)]
+    taught = []
+    for message in read_all(site, topics.lessons):
+        lessons = msgspec.msgpack.decode(message.value(), type=Lessons)
+        places = (np.frombuffer(reference, PLACE, 1)[0].item()[:2] for reference in lessons.references)
+        taught += zip(map(ids.__getitem__, places), lessons.labels, strict=True)
+    assert max(Counter(row for row, _ in taught).values()) == 1
+    learned = {row: label for row, label in taught if row in truths}
+    assert learned == truths if config.routing.default_label is None else learned.items() <= truths.items()
+    return {row: label for row, label in taught if row not in truths}, len(learned)

@@ -24,6 +24,12 @@ def wait_for(condition, seconds=120):
     return result
 
 
+def as_toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)} = {as_toml(inner)}" for key, inner in value.items()) + "}"
+    return json.dumps(value)
+
+
 class Worker(subprocess.Popen):
     def __init__(self, arguments, log):
         self.log_path = log
@@ -67,7 +73,7 @@ class Site:
         lines += [f"security.{key} = {json.dumps(str(value))}" for key, value in self.security.items()]
         for each, (keys, interval) in self.pipelines.items():
             lines += [f"[pipelines.{each}]", f"checkpoint_interval = {interval}"]
-            lines += [f"{key} = {json.dumps(value)}" for key, value in ({"input": self.name} | keys).items()]
+            lines += [f"{key} = {as_toml(value)}" for key, value in ({"input": self.name} | keys).items()]
         self.config.write_text("\n".join(lines))
 
     def create_input(self, n_partitions=1, topic=None, n_replicas=1, **settings):
@@ -115,9 +121,10 @@ class Site:
             "enable.partition.eof": True,
             "fetch.wait.max.ms": 10,
             "enable.auto.commit": False,
+            "auto.offset.reset": "earliest",  # Asking for the first offset up front would take half a second.
         }
         consumer, messages = Consumer(self.client | settings | {"isolation.level": isolation}), []
-        consumer.assign([TopicPartition(topic, partition, -2)])
+        consumer.assign([TopicPartition(topic, partition, 0)])
         with contextlib.closing(consumer):
             while (message := consumer.poll(30)) is not None:
                 if not message.error():

@@ -1,4 +1,4 @@
-"""Late labels, a global model, a model per key, bundles and Avro, on the real broker."""
+"""A global model, a model per key, bundles and Avro, on the real broker."""
 
 import http.server
 import json
@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pyarrow as pa
 import pytest
-from confluent_kafka import Producer, TopicPartition
+from confluent_kafka import Producer
 from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
@@ -17,49 +17,6 @@ from tests.broker.site import wait_for
 from tests.kit import Driver, command, encoded, messy_stream
 
 RECORDS = messy_stream(9, 6000)
-
-
-def test_late_labels_reach_their_models_through_a_backlog_a_crash_a_lost_disk_and_retention(site):
-    labels = f"{site.name}-labels"
-    site.create_input(2)
-    site.create_input(3, labels)
-    site.add_pipeline(site.name, id="order", time="at", calendar=False, labels=labels, label_wait="1d", label_id="ref")
-    values = np.random.default_rng(0).normal(size=6000).tolist()
-    rows = [{"order": i, "at": 1e9 + i, "x": x} for i, x in enumerate(values)]
-    # The two partitions have opposite concepts, so a label must reach the model that predicted its row.
-    truths = [
-        {"ref": str(i), "at": 1e9 + i + 500, "label": (x > 0) ^ bool(i % 2), "leak": x} for i, x in enumerate(values)
-    ]
-    site.send(truths[:2000:2], 1, labels)
-    site.send([*truths[1:2000:2], b"broken", {"label": 1}, truths[0]], 2, labels)
-    for partition in (0, 1):
-        site.send(rows[partition:4000:2], partition)
-    worker = site.start(fault=["before a checkpoint's commit", 9, "SIGKILL"])
-    with site.trickling(rows[4000:5000:2]):
-        wait_for(lambda: worker.poll() or len(site.read(site.topics.predictions)) >= 2500)
-        worker.crash()
-    worker = site.start("second disk")
-    assert_equals_offline_replay(site)
-    worker.stop()
-    ends = [TopicPartition(site.name, partition, len(site.sent[partition])) for partition in (0, 1)]
-    n_logged = len(site.wait_for_predictions(4500, 2))
-    site.start("third disk")
-    site.send(truths[2000:4000], 0, labels)
-    counts = assert_equals_offline_replay(site)
-    assert (counts["joined"], counts["duplicate_labels"], counts["waiting"]) == (4000, 1, 500)
-    for deletion in site.admin.delete_records(ends).values():
-        deletion.result()
-    site.send(truths[4000:5000:2], 0, labels)
-
-    def inspected():
-        described = json.loads(command("inspect", site.config, site.name, "--json").out)
-        return sum(part["labelled"] for part in described["partitions"]) == 4500 and described
-
-    assert [field["name"] for field in wait_for(inspected)["partitions"][0]["fields"]] == ["x"]
-    for partition in (0, 1):
-        site.send(rows[5000 + partition :: 2], partition)
-    last = [p for p in site.wait_for_predictions(n_logged + 1000, 2) if p["id"] >= 5000]
-    assert np.mean([p["prediction"] == truths[p["id"]]["label"] for p in last]) > 0.9
 
 
 @pytest.mark.parametrize("options", [{"scope": "global"}, {"group_by": "colour"}], ids=["global", "group"])

@@ -159,7 +159,7 @@ def test_a_model_that_never_says_yes_does_not_look_healthy():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"lags": 2}, "is for regression"),
+        ({"task": "clustering", "lags": 2}, "is for classification and regression"),
         ({"task": "regression", "lags": [1], "horizon": 2}, "cannot know"),
         ({"features": {"x": "logg"}}, "logg"),
         ({"features": {"label": "log"}}, "another role"),

@@ -26,7 +26,7 @@ def test_what_options_leave_out_keeps_the_stored_value(driver):
     [
         ({"target": "other"}, "target"),
         ({"settings": {"grace_period": 200}}, "grace_period"),
-        ({"ignore": []}, "ignore"),
+        ({"horizon": 2}, "horizon"),
     ],
 )
 def test_an_explicit_conflict_is_refused(driver, options, cause):

@@ -49,7 +49,7 @@ def configure(site, names):
 
 
 def state_topics(config):
-    return [topic for stage in config.stages() for topic in stage.topics.state(stage.has_store)]
+    return [topic for stage in config.stages() for topic in stage.topics.state(stage.stage.has_store)]
 
 
 def read_snapshot(name):

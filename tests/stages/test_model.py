@@ -1,4 +1,3 @@
-import contextlib
 import json
 
 import numpy as np
@@ -6,99 +5,102 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from tests.kit import Driver, command, encoded, json_lines, messy_stream
+import tideturn
+from tests.kit import command, encoded, model_stage, served
 from tideturn.formats.bundles import arrow_message
-from tideturn.pipeline.state import from_bytes, to_bytes
-from tideturn.pipeline.store import Store
-from tideturn.stages import fleet
-from tideturn.stages.messages import Lesson, Parcel
-from tideturn.stages.model import Server
 
-OPTIONS = {"target": "label", "learner": "vfdt"}
+START = 1_700_000_000
+LATE = {"target": "label", "id": "id", "time": "at", "calendar": False}
 
 
-def parcel(records, first=0, **fields):
-    return Parcel(0, list(range(first, first + len(records))), [None] * len(records), encoded(records), **fields)
-
-
-@pytest.fixture
-def store(tmp_path):
-    with contextlib.closing(Store(tmp_path / "store")) as store:
-        yield store
-
-
-def test_late_lessons_teach_the_same_model_and_score_what_was_said_at_the_time(store):
-    records = [r for r in messy_stream(1, 3000) if isinstance(r, dict) and r.get("x") != "oops" and "label" in r]
-    labels = [record.pop("label") for record in records]
-    for record in records:
-        record.pop("token", None)  # The oracle sees each row twice, which would change a full dictionary.
-    server, oracle, said = (
-        Server.create(OPTIONS | {"id": "id", "late_labels": True}, 0, store),
-        Driver(learner="vfdt"),
-        [],
-    )
-    for first in range(0, len(records), 100):
-        rows, due = range(first, min(first + 100, len(records))), range(max(0, first - 300), max(0, first - 200))
-        lessons = [Lesson(row, labels[row], 0, row) for row in due]
-        served = server.serve(parcel(records[first : rows.stop], first, tickets=list(rows), lessons=lessons))
-        said += [json.loads(line)["prediction"] for line in served.predictions]
-        oracle.predictions.clear()
-        assert said[first:] == [p["prediction"] for p in oracle.send(records[first : rows.stop]).predictions]
-        oracle.send([records[row] | {"label": labels[row]} for row in due])
-        store.flush()
-        server = Server.restore(from_bytes(to_bytes(server.state())), {}, store)
-    assert server.pipeline.report()["accuracy"] == np.mean([said[row] == labels[row] for row in range(400, due.stop)])
+def late_stream(n_rows, delay, truth):
+    values = np.random.default_rng(0).normal(size=n_rows)
+    rows = pd.DataFrame({"id": range(n_rows), "at": START + np.arange(n_rows), "x": values})
+    return rows, pd.DataFrame({"id": rows["id"], "at": rows["at"] + delay, "label": truth(rows)})
 
 
 def test_a_large_answer_is_split_and_an_odd_arrow_message_is_set_aside():
-    rows, server = [{"x": row, "label": f"class {row % 40}"} for row in range(3000)], Server.create(OPTIONS, 0, None)
+    rows = [{"x": row, "label": f"class {row % 40}"} for row in range(3000)]
     never = arrow_message(pa.table({"at": pa.array([[2**63 - 1]], pa.list_(pa.timestamp("us")))}))
-    served = server.serve(parcel([rows, never]))
-    assert max(map(len, served.predictions)) < 1e6 and sum(len(json.loads(part)) for part in served.predictions) == 3000
-    assert [rejection.value for rejection in served.rejected] == [never]
+    predictions, rejected = served(model_stage(learner="vfdt"), [rows, never])
+    assert max(map(len, predictions)) < 1e6 and sum(len(json.loads(part)) for part in predictions) == 3000
+    assert [rejection.value for rejection in rejected] == [never]
 
 
 def test_a_rejected_row_that_is_sent_again_is_learned(tmp_path):
-    rows = [
-        {"o": {"id": 0}, "x": 1},
-        {"o": {"id": 1}, "x": "oops"},
-        {"o": {"id": 1}, "x": 2},
-        {"o": {"id": "1"}, "label": 1},
-    ]
+    rows = [{"o": {"id": 0}, "x": 1}, {"o": {"id": 1}, "x": "oops"}, {"o": {"id": 1}, "x": 2}]
+    rows.append({"o": {"id": "1"}, "label": 1})
     (tmp_path / "in.jsonl").write_bytes(b"\n".join(encoded([row | {"at": 1e9} for row in rows])))
     options = ["--learner", "vfdt", "--id", "o.id", "--time", "at", "--set", "label_wait=1d", "--json"]
     report = json.loads(command("evaluate", tmp_path / "in.jsonl", "--target", "label", *options).out)
     assert (report["rows"], report["rejected"], report["labelled"]) == (3, 1, 1)
 
 
-def meters(n_rows, n_meters):
-    rng = np.random.default_rng(0)
-    rows = zip(rng.integers(n_meters, size=n_rows).tolist(), rng.normal(size=n_rows).tolist(), strict=True)
-    return [{"meter": f"m{meter}", "x": x, "label": (x > 0) ^ (meter % 3 == 0)} for meter, x in rows]
+def test_late_labels_score_what_was_said_at_the_time_and_baselines_know_no_more():
+    rows, labels = late_stream(6000, 500, lambda rows: rows["id"] // 100 % 2)
+    result = tideturn.backtest(rows, labels, learner="vfdt", **LATE)
+    said = pd.Series([message["prediction"] for message in result.predictions])
+    assert said[:501].isna().all() and said[630:].notna().all()
+    assert result["accuracy"] == pytest.approx((said == labels["label"])[said.notna()].mean())
+    # The label of 500 rows ago is nearly always the other one, though the label that came just before is the same.
+    assert result["last_label_accuracy"] < 0.5
 
 
-def test_paging_batching_and_restarts_change_no_answer_of_a_fleet(tmp_path, monkeypatch):
-    records, runs = meters(1200, 6), []
-    for step, memory in ((1200, 1e9), (37, 5e5)):
-        monkeypatch.setattr(fleet, "_MEMORY_BYTES", memory)
-        with contextlib.closing(Store(tmp_path / str(step))) as store:
-            server, lines = Server.create(OPTIONS | {"group_by": "meter", "ignore": ["meter"]}, 0, store), []
-            for first in range(0, len(records), step):
-                part = records[first : first + step]
-                lines += server.serve(parcel(part, first, groups=[record["meter"] for record in part])).predictions
-                if first % 5 == 0:
-                    server = Server.restore(from_bytes(to_bytes(server.state())), {}, store)
-            runs.append((lines, server.fleet.counts))
-    assert runs[0] == runs[1]
+@pytest.mark.parametrize("placeholder", ["NA", -999, "-"])
+def test_a_placeholder_in_a_rows_target_does_not_shut_out_its_label(placeholder):
+    rows, labels = late_stream(300, 20, lambda rows: 2 * rows["x"])
+    options = {"task": "regression", "learner": "linear", "missing_values": ["NA", "-999"]}
+    result = tideturn.backtest(rows.assign(label=placeholder), labels, **options, **LATE)
+    assert (result["labelled"], result["labels"]["duplicate_labels"], result["rejected"]) == (300, 0, 0)
+    assert result.predictions[-1]["prediction"] == pytest.approx(labels["label"].iloc[-1])
 
 
-def test_a_new_group_is_served_by_the_shared_model_until_its_own_is_better(tmp_path):
-    records = [*meters(3000, 6), {"meter": "new", "x": 2.0, "label": True}, {"x": 1}]
-    pd.DataFrame(records).to_json(tmp_path / "in.jsonl", orient="records", lines=True)
-    options = ["--learner", "vfdt", "--set", "group_by=meter", "--ignore", "meter", "--predictions", tmp_path / "p"]
-    report = json.loads(command("evaluate", tmp_path / "in.jsonl", "--target", "label", *options, "--json").out)
-    messages = json_lines(tmp_path / "p")
-    right = [message["prediction"] == record["label"] for message, record in zip(messages, records, strict=False)]
-    assert (messages[-1]["group"], messages[-1]["prediction"]) == ("new", True)
-    assert report["served_accuracy"] == pytest.approx(np.mean(right)) and np.mean(right) > 0.9 > report["accuracy"]
-    assert (report["groups"], report["rejected"]) == (7, 1)
+def test_a_label_that_is_no_number_is_set_aside_and_the_next_one_joins():
+    rows, labels = late_stream(300, 20, lambda rows: 2 * rows["x"])
+    both = pd.concat([labels.assign(label="soon", at=labels["at"] - 1), labels]).sort_values("at", kind="stable")
+    result = tideturn.backtest(rows, both, task="regression", learner="linear", **LATE)
+    assert result["labelled"] == 300 and {each["code"] for each in result.rejected} == {"not_a_number"}
+
+
+def test_inputs_are_watched_when_their_rows_are_predicted():
+    rows, labels = late_stream(12_000, 10, lambda rows: rows["x"] > 2)
+    rows.loc[8000:, "x"] = 100 * rows.loc[8000:, "x"] + 300
+    options = {"learner": "vfdt", "label_wait": "3000s", "default_label": False}
+    result = tideturn.backtest(rows, labels[labels["label"]], **options, **LATE)
+    assert [event["row"] // 1000 for event in result.changes if event["kind"] == "sampling"] == [8]
+
+
+@pytest.mark.parametrize("share", [1, 0.25])
+def test_a_change_found_by_late_labels_is_dated_by_its_rows(share):
+    rows, labels = late_stream(20_000, 2000, lambda rows: (rows["x"] > 0) ^ (rows["id"] >= 15_500))
+    result = tideturn.backtest(rows, labels.sample(frac=share, random_state=0).sort_index(), learner="vfdt", **LATE)
+    (event,) = result.changes[:1]
+    assert event["began"] == pytest.approx(15_500, abs=150) and event["began"] < event["offset"] < 16_000 < event["row"]
+
+
+def test_rows_that_all_lack_the_id_are_named_as_the_cause():
+    rows, labels = late_stream(100, 5, lambda rows: rows["x"] > 0)
+    with pytest.raises(tideturn.TideturnError, match="no row has had an id in the field 'id'"):
+        tideturn.backtest(rows.rename(columns={"id": "ID2"}).to_dict("records"), labels, learner="vfdt", **LATE)
+
+
+def test_a_wild_time_in_a_backtest_lets_no_label_in_early():
+    rows, labels = late_stream(3000, 2500, lambda rows: rows["x"] > 0)
+    rows.loc[[5, 6], "at"], rows.loc[100:300, "at"] = 4_102_444_800, START + 10**7
+    said = [message["prediction"] for message in tideturn.backtest(rows, labels, learner="vfdt", **LATE).predictions]
+    assert set(said[:2500]) == {None} and None not in said[2700:]
+
+
+@pytest.mark.parametrize("group_by", [None, "meter"])
+def test_a_horizon_with_late_labels_learns_the_target_of_the_row_that_far_ahead(group_by):
+    rows, labels = late_stream(4000, 30, lambda rows: 3 * rows["x"].shift(6 if group_by else 3))
+    options = {"task": "regression", "learner": "linear", "horizon": 3, "group_by": group_by, "ignore": ["meter"]}
+    result = tideturn.backtest(rows.assign(meter=rows["id"] % 2), labels.dropna(), **options, **LATE)
+    said = [message["prediction"] for message in result.predictions[-100:]]
+    assert said == pytest.approx(3 * rows["x"][-100:], abs=0.01) and result["recent"]["mae"] < 0.01
+
+
+def test_a_late_label_fills_the_lag_of_the_very_next_row():
+    rows, labels = late_stream(600, 0.5, lambda rows: rows["x"].cumsum())
+    result = tideturn.backtest(rows, labels, task="regression", learner="linear", lags=1, **LATE)
+    assert result.predictions[-1]["prediction"] == pytest.approx(labels["label"].iloc[-1], abs=0.01)
