@@ -1,4 +1,4 @@
-"""A worker at scale, on a real broker: late labels, bundles, many waiting rows, many models, a large model."""
+"""A worker at scale, on a real broker: bundles, many partitions, many waiting rows, a large model."""
 
 import contextlib
 import itertools
@@ -91,15 +91,6 @@ class Scale(Bench):
         bodies = [json.dumps({k: v for k, v in row.items() if k != "label"}).encode()[1:] for row in self.records]
         return (b'{"id":%d,%b' % pair for pair in zip(range(n_rows), itertools.cycle(bodies), strict=False))
 
-    def late(self, n_rows, delay=1000):
-        n_rows //= 2
-        inline = self.rate('learner = "vfdt"', (json.dumps(row).encode() for row in self.rows(n_rows)), n_rows, n_rows)
-        labels = (
-            json.dumps({"id": n - delay, "label": row["label"]}).encode() for n, row in enumerate(self.rows(n_rows))
-        )
-        late = self.rate(LATE, itertools.chain(*zip(self.unlabelled(n_rows), labels, strict=True)), n_rows, n_rows)
-        print(f"inline labels {inline:,.0f} rows per CPU second; late {late:,.0f}, or {late / inline:.2f} of that")
-
     def bundles(self, n_rows):
         with self.worker("loop") as worker:
             loop = n_rows / 2 / self.drain_backlog(*worker, n_rows // 2)
@@ -150,15 +141,6 @@ class Scale(Bench):
     def waiting(self, n_rows):
         self.held(f"{5 * n_rows:,} waiting rows", LATE, self.unlabelled(5 * n_rows), 5 * n_rows, {"id": -1, "x": 1})
 
-    def fleet(self, n_rows):
-        n_models, rng = n_rows // 10, np.random.default_rng(1)
-        bodies = [b'"x":%.3f,"y":%.3f,"label":%.3f}' % (x, y, x - y) for x, y in rng.normal(size=(200, 2))]
-        messages = (b'{"meter":%d,%b' % (meter, body) for meter in range(n_models) for body in bodies)
-        keys = 'task = "regression"\ngroup_by = "meter"\nignore = ["meter"]'
-        self.held(
-            f"{n_models:,} regressors of 200 rows, sent in runs", keys, messages, 200 * n_models, {"meter": 0, "x": 1}
-        )
-
     def takeover(self, _):
         rng, n_rows = np.random.default_rng(1), 130_000
         rows = ({"v": rng.random(60).round(3).tolist(), "label": int(rng.integers(10))} for _ in range(n_rows))
@@ -171,9 +153,7 @@ class Scale(Bench):
 
 def main():
     parser = stream_parser(__doc__)
-    parser.add_argument(
-        "measures", nargs="*", default=["late", "bundles", "partitions", "takeover", "waiting", "fleet"]
-    )
+    parser.add_argument("measures", nargs="*", default=["bundles", "partitions", "takeover", "waiting"])
     parser.add_argument("--rows", type=int, default=1_000_000, help="every size is in proportion to this")
     arguments = parser.parse_args()
     frame, labels = load("electricity" if arguments.data else "hyperplane", arguments.data)
