@@ -88,6 +88,7 @@ class Faults:
         self.site, self.cluster, self.rng = site, cluster, random.Random(seed)
         self.workers = {disk: site.start(disk) for disk in "abc"}
         self.injected, self.pending, self.is_out = collections.Counter(), [], False
+        self._n_recoveries_before = -1
 
     def inject(self, kind):
         for disk, worker in self.workers.items():  # A supervisor's job.
@@ -98,6 +99,17 @@ class Faults:
         self.is_out = False
         getattr(self, kind)(self.rng.choice("abc"))
         self.injected[kind] += 1
+
+    def wait_for_work(self):
+        """A fault proves little if it only hits workers that are still starting, so they get a while to recover."""
+        deadline = time.monotonic() + (0 if self.is_out else 7)
+        while time.monotonic() < deadline and self.n_recoveries == self._n_recoveries_before:
+            time.sleep(0.1)
+        self._n_recoveries_before = self.n_recoveries
+
+    @property
+    def n_recoveries(self):
+        return sum(worker.log.count("with a checkpoint") for worker in self.site.workers)
 
     def kill(self, disk, then=lambda path: None):
         self.workers[disk].crash()
@@ -238,13 +250,14 @@ def run(folder, n_faults, n_rows, seed, pause, staged, n_partitions=3):
             )
             time.sleep(faults.rng.uniform(0, 2 * pause / N_STEPS))
             if step % N_STEPS == N_STEPS - 1:
+                faults.wait_for_work()
                 faults.inject(kinds[step // N_STEPS])
         for timer in faults.pending:
             timer.join() if timer.interval < 30 else timer.cancel()
         faults.inject("kill")
         print(assert_joined_whole(site, truths)) if staged else assert_unbroken_in_bulk(site, site.sent)
         assert not any("other predictions" in worker.log or "has stopped" in worker.log for worker in site.workers)
-        return +faults.injected, sum(worker.log.count("with a checkpoint") for worker in site.workers)
+        return +faults.injected, faults.n_recoveries
 
 
 if __name__ == "__main__":

@@ -29,6 +29,8 @@ class Store:
         changes = self.changes
         if not (unchanged := [key for key in keys if key not in changes]):
             return list(map(changes.__getitem__, keys))
+        if len(unchanged) == len(keys):
+            return self._read(unchanged)
         on_disk = iter(self._read(unchanged))
         return [changes[key] if key in changes else next(on_disk) for key in keys]
 

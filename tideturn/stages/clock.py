@@ -2,7 +2,7 @@
 
 Each *lane*, the rows of one source partition by way of one model, has a clock. It follows small steps once two rows
 agree, and leaps, forwards or back, only after a run of rows that were far from it. A time that lies in the future, by
-the wall clock, never makes it leap. Such times have a second clock, which counts only for rows that are dated like them.
+the wall clock, never makes it leap. Such times have a second clock, which counts only for rows dated like them.
 """
 
 from collections.abc import Sequence

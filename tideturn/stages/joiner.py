@@ -49,9 +49,11 @@ _decode = msgspec.msgpack.Decoder(_Known).decode
 class _Outbox(dict[tuple[int, int], Lessons]):
     """By owner and epoch."""
 
+    def __missing__(self, key: tuple[int, int]) -> Lessons:
+        return self.setdefault(key, Lessons(key[1], [], []))
+
     def teach(self, known: _Known, label: Label | None) -> None:
-        if not (lessons := self.get((known.owner, known.epoch))):
-            lessons = self[known.owner, known.epoch] = Lessons(known.epoch, [], [])
+        lessons = self[known.owner, known.epoch]
         lessons.references.append(known.reference)
         lessons.labels.append(label)
         known.reference = b""

@@ -12,6 +12,7 @@ from tideturn.learners.base import Floats, Ints
 from tideturn.pipeline.features.encoding import MISSING, USABLE, check_labels
 from tideturn.pipeline.features.schema import storable
 from tideturn.pipeline.input.batch import Batch
+from tideturn.pipeline.input.cells import may_be_rounded
 from tideturn.pipeline.input.labels import MAX_LABEL_LENGTH, label_fault, missing_numbers
 from tideturn.pipeline.input.names import as_names, unnamed
 from tideturn.pipeline.spec import Spec
@@ -56,13 +57,13 @@ class JoinFields:
         if (found == MISSING).all():
             return [], {}
         labels: list[Any] = list(batch.values_of(self._spec.target or ""))
-        doubtful = set(np.flatnonzero(found != USABLE).tolist())
-        if not set(map(type, labels)) <= {bool, float} and not (np.abs(batch.labels) < 2**53).all():
-            doubtful |= {
-                row for row, label in enumerate(labels) if type(label) is not str or len(label) > MAX_LABEL_LENGTH
-            }
-        elif not set(map(type, labels)) <= {bool, float, int, str}:
-            doubtful = set(range(len(labels)))
+        # Most labels are short text or small numbers, and need no closer look.
+        kinds, doubtful = set(map(type, labels)), set(np.flatnonzero(found != USABLE).tolist())
+        if kinds == {str}:
+            is_plain = max(map(len, labels)) <= MAX_LABEL_LENGTH
+        else:
+            is_plain = kinds <= {bool, float, int, type(None)} and not may_be_rounded(batch.labels)
+        doubtful = doubtful if is_plain else set(range(len(labels)))
         faults = {}
         for row in doubtful:
             label, labels[row] = labels[row], None

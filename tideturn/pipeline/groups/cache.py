@@ -148,7 +148,10 @@ class GroupCache:
         return Group(shared_layout(layout), counts.generation, len(counts.rollbacks))
 
     def _make_room(self) -> None:
-        while self._bytes > MEMORY_BYTES / len(_caches) and self._groups:
+        """A cache may use what the others leave, and always its equal share."""
+        others = sum(cache._bytes for cache in _caches) - self._bytes
+        limit = max(MEMORY_BYTES - others, MEMORY_BYTES / len(_caches))
+        while self._bytes > limit and self._groups:
             name, idle = self._groups.popitem(last=False)
             self._bytes -= idle.size
             if self._changed.pop(name, None):
