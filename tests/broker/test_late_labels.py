@@ -3,7 +3,7 @@ import time
 
 import numpy as np
 import pytest
-from confluent_kafka import TopicPartition
+from confluent_kafka import OFFSET_END, TopicPartition
 
 from tests.broker.offline import assert_each_label_was_learned_once, wait_until_drained
 from tests.broker.site import wait_for
@@ -151,3 +151,18 @@ def test_a_reset_that_keeps_the_position_repeats_nothing_and_counts_truly(site, 
     counts = inspected(site, lambda counts: counts["orphan_labels"] == 1000 and counts["learned"] == 500)
     assert (counts["joined"], counts["waiting"]) == (500, 0)
     assert [message["id"] for message in site.values(site.topics.predictions)] == list(range(1500))
+
+
+def test_lessons_that_have_been_learned_may_fall_out_of_the_retention(site):
+    set_up(site)
+    site.send(ROWS[:100])
+    site.send(list(map(label_of, ROWS[:50])), topic=site.labels)
+    worker = site.start()
+    inspected(site, lambda counts: counts["learned"] == 50)
+    time.sleep(3)
+    worker.stop()
+    for deletion in site.admin.delete_records([TopicPartition(site.topics.lessons, 0, OFFSET_END)]).values():
+        deletion.result()
+    site.start()
+    site.send(list(map(label_of, ROWS[50:100])), topic=site.labels)
+    inspected(site, lambda counts: counts["learned"] == 100)

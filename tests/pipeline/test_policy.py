@@ -108,3 +108,19 @@ def test_a_frozen_forecast_is_scored():
     driver.pipeline.task.set_frozen(True)
     scored = driver.pipeline.task.totals().scored
     assert driver.send([{"label": n % 5} for n in range(500)]).pipeline.task.totals().scored == scored + 500
+
+
+def test_a_frozen_model_rolls_back_past_a_new_class_while_rows_wait():
+    driver = Driver(learner="linear", label_delay=10).send(ROWS[:500])
+    manifest, segments = pack(driver.pipeline.state())
+    driver.send([row | {"label": "odd"} for row in ROWS[:50]]).pipeline.task.set_frozen(True)
+    driver.pipeline.roll_back(unpack(manifest, segments.__getitem__))
+    assert [said["prediction"] for said in answers(driver, ROWS[:30])] == [row["label"] for row in ROWS[:30]]
+
+
+def test_lags_follow_their_target_to_another_name():
+    driver = Driver(task="regression", learner="linear", lags=4).send([{"label": n % 5} for n in range(500)])
+    driver.pipeline = Pipeline.restore(driver.pipeline.state(), {"target": "kwh"}, exempt=["target"])
+    driver.reader = MessageReader(driver.pipeline.spec)
+    said = [each["prediction"] for each in answers(driver, [{"kwh": n} for n in range(5)])]
+    assert said == pytest.approx(range(5), abs=0.01)

@@ -104,3 +104,34 @@ def test_a_late_label_fills_the_lag_of_the_very_next_row():
     rows, labels = late_stream(600, 0.5, lambda rows: rows["x"].cumsum())
     result = tideturn.backtest(rows, labels, task="regression", learner="linear", lags=1, **LATE)
     assert result.predictions[-1]["prediction"] == pytest.approx(labels["label"].iloc[-1], abs=0.01)
+
+
+@pytest.mark.parametrize("n_wild", [1, 100])
+def test_rows_dated_too_early_cost_no_label_in_a_backtest(n_wild):
+    rows, labels = late_stream(5000, 60, lambda rows: rows["x"] > 1)
+    rows.loc[4000 : 4000 + n_wild - 1, "at"] -= 3000
+    options = {"learner": "vfdt", "default_label": False, "label_wait": "120s"}
+    counts = tideturn.backtest(rows, labels[labels["label"]], **options, **LATE)["labels"]
+    assert counts["joined"] >= labels["label"].sum() - labels["label"][4000 : 4000 + n_wild].sum()
+
+
+def test_the_order_of_a_file_of_labels_makes_no_difference():
+    rows, labels = late_stream(3000, np.random.default_rng(1).uniform(1, 900, 3000), lambda rows: rows["id"] // 100 % 2)
+    orders = labels.sort_values("at"), labels, labels[::-1]
+    results = [tideturn.backtest(rows, each, learner="linear", **LATE) for each in orders]
+    assert results[0].predictions == results[1].predictions == results[2].predictions
+
+
+def test_a_label_among_the_rows_may_name_its_group():
+    rows, labels = late_stream(1000, 50.5, lambda rows: rows["x"] > 0)
+    records = sorted(
+        (r | {"g": r["id"] % 2} for t in (rows, labels) for r in t.to_dict("records")), key=lambda r: r["at"]
+    )
+    result = tideturn.backtest(records, learner="vfdt", group_by="g", label_wait="1h", **LATE)
+    assert (len(result.predictions), result["labelled"]) == (1000, 1000) and result["accuracy"] > 0.9
+
+
+def test_a_label_that_comes_with_its_row_does_not_show_in_that_rows_answer():
+    rows, _ = late_stream(100, 0, lambda rows: 0)
+    result = tideturn.backtest(rows.assign(label=["a"] * 99 + ["b"]), learner="linear", label_wait="1h", **LATE)
+    assert result.predictions[0]["prediction"] is None and not result.predictions[-1]["probabilities"].get("b")

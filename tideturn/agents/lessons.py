@@ -3,6 +3,7 @@
 import asyncio
 from bisect import bisect_left
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 from aiokafka import TopicPartition
@@ -19,6 +20,8 @@ class LessonFeed:
     def __init__(self, reader: Any, place: TopicPartition, on_arrival: Callable[[], None]) -> None:
         self._reader, self._place, self._on_arrival = reader, place, on_arrival
         self._records: list[Any] = []
+        # Transactions' markers move these on too, or the retention could seem to have deleted unread lessons.
+        self._taken_to = self._read_to = 0
         self._has_room = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
@@ -26,11 +29,7 @@ class LessonFeed:
     def has_lessons(self) -> bool:
         if self._task and self._task.done():
             self._task.result()
-        return bool(self._records)
-
-    @property
-    def is_full(self) -> bool:
-        return not self._has_room.is_set()
+        return self._taken_to < self._read_to
 
     async def start(self, commit: Commit) -> list[Cut]:
         """Go on from where the commit record stands, and return what was taken since its checkpoint."""
@@ -46,15 +45,20 @@ class LessonFeed:
             del taken[:n_taken]
         self._reader.assign([self._place])
         self._reader.seek(self._place, position)
+        self._taken_to = self._read_to = position
         self._has_room.set()
         self._task = asyncio.create_task(self._read())
         self._task.add_done_callback(lambda _: self._on_arrival())
         return cuts
 
-    def take(self) -> list[Any]:
-        records, self._records = self._records, []
-        self._has_room.set()
-        return records
+    def take(self, n_bytes: int) -> tuple[list[Any], int]:
+        """The next records, at least one if there is any, and the offset that follows them."""
+        n_records = 1 + bisect_left(list(accumulate(record.serialized_value_size for record in self._records)), n_bytes)
+        records, self._records = self._records[:n_records], self._records[n_records:]
+        self._taken_to = self._records[0].offset if self._records else self._read_to
+        if size_of(self._records) < _MOST_WAITING_BYTES:
+            self._has_room.set()
+        return records, self._taken_to
 
     async def stop(self) -> None:
         if self._task:
@@ -63,8 +67,13 @@ class LessonFeed:
 
     async def _read(self) -> None:
         while await self._has_room.wait():
-            if records := (await self._reader.getmany(timeout_ms=10_000)).get(self._place):
-                self._records += records
-                if sum(record.serialized_value_size for record in self._records) >= _MOST_WAITING_BYTES:
+            records = (await self._reader.getmany(timeout_ms=2000)).get(self._place, [])
+            if (position := await self._reader.position(self._place)) > self._read_to:
+                self._records, self._read_to = self._records + records, position
+                if size_of(self._records) >= _MOST_WAITING_BYTES:
                     self._has_room.clear()
                 self._on_arrival()
+
+
+def size_of(records: list[Any]) -> int:
+    return sum(record.serialized_value_size for record in records)

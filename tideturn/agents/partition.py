@@ -24,6 +24,7 @@ from tideturn.agents.processors.opening import open_processor
 from tideturn.agents.session import KAFKA_SECONDS, Session
 from tideturn.agents.state.checkpoints import Changelog, Checkpoints
 from tideturn.agents.state.store_log import StoreLog
+from tideturn.agents.turns import give_way
 from tideturn.errors import ConfigError, InputLostError, StateError, TideturnError
 from tideturn.topics import Commit
 
@@ -172,10 +173,10 @@ class Partition:
     async def _step(self, session: Session) -> None:
         lessons_at = float("inf")
         if self._lessons and self._lessons.has_lessons:
-            lessons_at = 0.0 if self._lessons.is_full and not session.replaying else session.next_lessons_at
-            if time.monotonic() >= lessons_at:
-                await session.take_lessons(self._lessons.take())
-                lessons_at = 0.0
+            if time.monotonic() >= session.next_lessons_at:
+                await session.take_lessons(self._lessons)
+                await give_way()
+            lessons_at = session.next_lessons_at
         if not self._inbox:
             self._drained.set()
             self._arrived.clear()

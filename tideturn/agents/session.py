@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from tideturn.agents.kafka.fetches import Fetch
 from tideturn.agents.kafka.transactions import Send, Transactions
-from tideturn.agents.lessons import Cut
+from tideturn.agents.lessons import Cut, LessonFeed, size_of
 from tideturn.agents.monitoring.progress import with_change, with_rejection
 from tideturn.agents.monitoring.status import PartitionStatus
 from tideturn.agents.processors.base import Processor, no_samples
@@ -32,6 +32,7 @@ KAFKA_SECONDS = 60  # For any one request, since aiokafka retries some for ever.
 
 _COMMIT_SECONDS = 0.025
 _COMMIT_SECONDS_BEHIND = 0.5
+_COMMIT_SECONDS_JOINING = 0.15  # The sooner a label is back, the fewer rows are predicted without it, and stored.
 # An idle partition commits too: that is how it learns that it was reset, or fenced.
 _COMMIT_SECONDS_IDLE = 10.0
 _ROWS_BEHIND = 5000
@@ -39,6 +40,7 @@ _SHOW_LAG_SECONDS = 1.0
 _SLICE_SECONDS = 0.25  # A fetch is taken in slices, between which the partition commits and can close.
 # Each taking of lessons adds a cut to every commit record until the next checkpoint, so they grow rarer meanwhile.
 _LESSON_SECONDS, _CUTS_PER_DOUBLING = 0.1, 20
+_FIRST_LESSON_BYTES = 10_000
 # Large state is saved less often, to spare the broker. What only a store holds takes longer to replay, for its size.
 _CHECKPOINT_BYTES_PER_SECOND, _STORE_BYTES_PER_SECOND = 1e6, 4e6
 _LARGEST_CLOSING_BYTES = 20e6  # With more to save, closing leaves the work to a replay.
@@ -74,6 +76,7 @@ class Session:
         self._must_checkpoint = processor.has_state and (not checkpoints.is_in_kafka or processor.has_orders)
         self._behind, self._rows_per_offset, self._progress = False, 1.0, commit.progress
         self._pace = Pace(_SLICE_SECONDS, 1 if self._config.stage.has_internal_input else 256)
+        self._lesson_pace = Pace(_SLICE_SECONDS, _FIRST_LESSON_BYTES)
         if not self.replaying:
             self._show()
 
@@ -113,11 +116,17 @@ class Session:
             await self._commit_outputs(checkpoint=self._must_checkpoint)
             raise
 
-    async def take_lessons(self, records: list[Any]) -> None:
+    async def take_lessons(self, feed: LessonFeed) -> None:
+        """A slice of those that have come. If more are left, they are due at once."""
         if self._processor.has_orders:
             await self.checkpoint()
+        (records, end), began = feed.take(self._lesson_pace.size), time.monotonic()
+        is_behind = feed.has_lessons
         await self._publish(await self._computed(self._processor.learn(records)))
-        self._cuts, self._learned_at = (*self._cuts, (self.position, records[-1].offset + 1)), time.monotonic()
+        self._lesson_pace.note(size_of(records), time.monotonic() - began)
+        self._cuts = (*(cut for cut in self._cuts if cut[0] != self.position), (self.position, end))
+        self._learned_at = float("-inf") if is_behind else time.monotonic()
+        self._status.moved()
 
     def next_duty_at(self) -> float:
         """When `do_duties` next has work, on the monotonic clock."""
@@ -148,8 +157,9 @@ class Session:
         return self.position != self.commit.replay_from or bool(self._cuts)
 
     def _next_commit_at(self) -> float:
-        if self.position > self._committed_offset or len(self._cuts) > len(self.commit.cuts):
-            pause = _COMMIT_SECONDS_BEHIND if self._behind else _COMMIT_SECONDS
+        if self.position > self._committed_offset or self._cuts != self.commit.cuts:
+            behind = _COMMIT_SECONDS_JOINING if self._config.routing.joins else _COMMIT_SECONDS_BEHIND
+            pause = behind if self._behind else _COMMIT_SECONDS
         else:
             pause = _COMMIT_SECONDS_IDLE if self._lag_shown_for == self.position else _SHOW_LAG_SECONDS
         return min(self._committed_at + pause, self._next_checkpoint_at())
@@ -174,7 +184,10 @@ class Session:
             if self.position < stop:
                 break
             if self._cuts_to_replay:
-                await self._computed(self._processor.learn(self._cuts_to_replay.popleft()[1]))
+                for record in self._cuts_to_replay[0][1]:
+                    await self._computed(self._processor.learn([record]))
+                    self._status.moved()
+                self._cuts_to_replay.popleft()
         return records
 
     async def _process(self, records: list[Any], stop: int, end: int) -> None:
@@ -276,11 +289,11 @@ class Session:
 
     async def _write_checkpoint(self, commit: Commit) -> Commit:
         processor, history, now = self._processor, commit.history, time.time()
-        is_kept = not history or now - history[0].time >= self._config.running.history_interval
-        history = history[: KEPT_GENERATIONS - is_kept]
         if processor.has_orders:
             await self._fill_store(is_kept=False)
-            processor.carry_out_orders(self.position)
+            history = history if processor.carry_out_orders(self.position) else ()
+        is_kept = not history or now - history[0].time >= self._config.running.history_interval
+        history = history[: KEPT_GENERATIONS - is_kept]
         await self._fill_store(is_kept)
         state = processor.state()
         self._progress = replace(self._progress, checkpointed_at=now, state_bytes=state_bytes(state))

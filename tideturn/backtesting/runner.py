@@ -58,11 +58,13 @@ class _Run:
             self.delay = self.stage.pipeline.rows - int(latest)
             yield finished(self.stage.learn(lessons))
 
-    def sweep(self) -> Iterator[StageOutput]:
-        """All the labels up to the present time have been read, so no wait needs to be held open."""
+    def sweep(self, until: float) -> Iterator[StageOutput]:
+        """End the waits that ran out before this time, up to which all labels have been let in."""
         assert self.joiner
         for of_labels in (False, True):
             sweep, n_due = self.joiner.due(of_labels)
+            last = until - self.joiner.routing.wait_seconds
+            sweep.spans = tuple((since, min(end, last)) for since, end in sweep.spans)
             for _ in range(-(-n_due // WAITS_PER_SWEEP)):
                 yield from self.join(sweep)
 
@@ -120,11 +122,12 @@ class Backtest(ExitStack):
                     stop = max(stop, min(next_label_at, first + _LONGEST_STEP))
                 if self.histories:
                     stop = min(stop, first + max(1, self.histories[0].rows_until_due))
+                yield from self._sweep(feed)
                 yield from self._process(rows if stop - first == len(batch) else rows.take(range(first, stop)))
                 first = stop
         if feed:
             yield from self._let_in(feed, np.inf)
-        yield from self._from_each(_Run.sweep) if self._routing.joins else ()
+        yield from self._sweep(feed)
 
     def reports(self, **query: Any) -> list[dict[str, Any]]:
         """One for each pipeline, once all has run. It raises if the backtest has shown nothing."""
@@ -165,8 +168,11 @@ class Backtest(ExitStack):
             yield rejections
             yield from self._from_each(_Run.join, notes) if notes.ids else ()
 
+    def _sweep(self, feed: LabelFeed | None) -> Iterator[StageOutput]:
+        if self._routing.joins:
+            yield from self._from_each(_Run.sweep, feed.until if feed else np.inf)
+
     def _process(self, rows: Decoded) -> Iterator[StageOutput]:
-        yield from self._from_each(_Run.sweep) if self._routing.joins else ()
         yield from self._from_each(_Run.process, rows)
         for store in self._stores:
             if store.is_full:

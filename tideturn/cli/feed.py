@@ -8,7 +8,8 @@ from itertools import chain, cycle, repeat
 from typing import Any
 
 from tideturn.agents.kafka.admin import describe_topics, ensure_topics
-from tideturn.agents.kafka.clients import fill_batch, open_admin, open_producer
+from tideturn.agents.kafka.clients import open_admin, open_producer
+from tideturn.agents.kafka.internals import fill_batch
 from tideturn.errors import TideturnError
 from tideturn.security import Broker
 

@@ -92,7 +92,8 @@ class Pending:
                 stored = [row[:size] for row in stored]
             table, column = np.frombuffer(b"".join(stored)).reshape(len(stored), -1), _HEADER_CELLS
             for part, width in zip(into.parts, widths, strict=True):
-                part[first : first + len(table), :width] = table[:, column : column + width]
+                # A part is narrower than it was only after a rollback, to a learner that knew fewer classes.
+                part[first : first + len(table), :width] = table[:, column : column + min(width, part.shape[1])]
                 column += width
             first += len(table)
         return [position for position, row in enumerate(rows) if row]

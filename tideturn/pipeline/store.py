@@ -9,7 +9,7 @@ import numpy as np
 
 from tideturn.learners.base import Arrays
 
-FLUSH_BYTES = 32 << 20
+FLUSH_BYTES = 48 << 20
 _ENTRY_OVERHEAD = 100
 _VERSION_KEY = b"\0version"
 

@@ -109,9 +109,7 @@ class Joiner:
         most = self.routing.max_waiting
         if max(len(self._rows), len(self._early)) < most // self._n_joiners or not self.counts["evicted"]:
             return None
-        return (
-            f"more than {most:,} rows or labels wait at once, so the oldest are dropped unlearned; raise `max_waiting`"
-        )
+        return f"over {most:,} rows or labels came within `label_wait`, so the oldest are evicted; raise `max_waiting`"
 
     def forget_rows(self, epoch: int) -> None:
         """The models have been reset, and know no row from before this epoch."""

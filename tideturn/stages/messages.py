@@ -1,5 +1,6 @@
 """What passes between the models and the joiners. Internal topics carry these as MessagePack."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -116,12 +117,13 @@ def by_joiner(notes: Message, n_joiners: int) -> Iterator[tuple[int, Message]]:
             yield joiner, _some_of(notes, np.flatnonzero(joiners == joiner).tolist())
 
 
-def encoded(message: msgspec.Struct) -> list[bytes]:
+def encoded(message: msgspec.Struct, most_rows: float = math.inf) -> list[bytes]:
     """One record or, if that would be too large, several. The message's lists each have an item for each row."""
     whole, n_rows = _encode(message), max(map(len, _lists_of(message).values()), default=0)
-    if len(whole) <= _MAX_MESSAGE_BYTES or n_rows < 2:
+    if (len(whole) <= _MAX_MESSAGE_BYTES and n_rows <= most_rows) or n_rows < 2:
         return [whole]
-    return encoded(_some_of(message, range(n_rows // 2))) + encoded(_some_of(message, range(n_rows // 2, n_rows)))
+    halves = range(n_rows // 2), range(n_rows // 2, n_rows)
+    return [part for half in halves for part in encoded(_some_of(message, half), most_rows)]
 
 
 def _lists_of(message: msgspec.Struct) -> dict[str, list[Any]]:

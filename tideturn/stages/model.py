@@ -144,7 +144,7 @@ class ModelStage:
         return output
 
     def _only_labels(self, rows: Decoded, ids: list[Any], labels: list[Any]) -> list[int]:
-        """The records that have an id, a label and no feature. In a table, a feature may only be empty."""
+        """The records that have an id, a label and no feature but their group. In a table, features are empty."""
         spec, batch, values = self.pipeline.spec, rows.batch, rows.records.values
         labelled = [row for row, label in enumerate(labels) if label is not None and ids[row]]
         candidates = [row for row in labelled if row not in batch.unreadable]
@@ -155,15 +155,17 @@ class ModelStage:
 
 def _has_feature(spec: Spec, record: dict[str, Any], prefix: str = "") -> bool:
     for key, value in record.items():
-        if spec.is_feature(name := prefix + key):
-            holds_a_role = type(value) is dict and any(role.startswith(f"{name}.") for role in spec.roles)
+        if spec.is_feature(name := prefix + key) and name != spec.group_by:
+            holds_a_role = type(value) is dict and any(role.startswith(f"{name}.") for role in spec.nested_names)
             if not holds_a_role or _has_feature(spec, value, f"{name}."):
                 return True
     return False
 
 
 def _has_value(spec: Spec, features: dict[str, Any]) -> bool:
-    given = (value for name, value in features.items() if not name.startswith(f"{spec.time}:"))
+    given = (
+        value for name, value in features.items() if name != spec.group_by and not name.startswith(f"{spec.time}:")
+    )
     return any(not is_nothing(value) and value == value and value != "" for value in given)
 
 

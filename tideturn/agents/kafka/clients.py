@@ -2,8 +2,7 @@
 
 import asyncio
 import ssl
-import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -113,18 +112,6 @@ async def open_producer(broker: Broker, **options: Any) -> AsyncIterator[Any]:
 
             abandon_sends(producer)
             await producer.client.close()
-
-
-def fill_batch(
-    batch: Any, keys: Iterable[bytes | None], values: Iterable[bytes | None], headers: Iterable[Any] = ()
-) -> int:
-    """Append messages until the batch is full, and return how many went in. An empty one takes any message."""
-    now, listed, n_appended = int(time.time() * 1000), list(headers), 0
-    for key, value in zip(keys, values, strict=True):
-        if batch.append(timestamp=now, key=key, value=value, headers=listed) is None:
-            break
-        n_appended += 1
-    return n_appended
 
 
 async def offset_range(reader: Any, partition: TopicPartition) -> tuple[int, int]:

@@ -8,8 +8,8 @@ import functools
 import logging
 import time
 from bisect import bisect_left
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import count, islice, repeat, takewhile
 from operator import attrgetter
 from typing import Any
 
@@ -17,6 +17,7 @@ import faust
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.consumer.fetcher import Fetcher, FetchResult, PartitionRecords
+from aiokafka.producer.message_accumulator import BatchBuilder
 from faust.stores import rocksdb
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
@@ -35,6 +36,7 @@ _PRIVATE_NAMES: dict[Any, tuple[str, ...]] = {
     AIOKafkaAdminClient: ("_send_request",),
     AIOKafkaConsumer: ("_isolation_level", "_fetch_max_wait_ms", "_fetcher"),
     AIOKafkaProducer: ("_sender",),
+    BatchBuilder: ("_builder", "_relative_offset"),
     Fetcher: ("_proc_fetch_request", "_records"),
     FetchResult: ("_partition_records", "_assignment"),
     PartitionRecords: ("_consumer_record", "_records", "_records_iterator"),
@@ -68,6 +70,18 @@ async def refresh_metadata(app: Any) -> None:
 
 async def send_request(admin: Any, request: Any) -> Any:
     return await admin._send_request(request)
+
+
+def fill_batch(
+    batch: Any, keys: Iterable[bytes | None], values: Iterable[bytes | None], headers: Iterable[Any] = ()
+) -> int:
+    """Append messages until the batch is full, and return how many went in. An empty one takes any message."""
+    # The batch's own `append` is a Python wrapper that takes longer than the compiled one inside it.
+    now, offsets = repeat(int(time.time() * 1000)), count(batch._relative_offset)
+    appended = takewhile(bool, map(batch._builder.append, offsets, now, keys, values, repeat(list(headers))))
+    n_appended = len(list(appended))
+    batch._relative_offset += n_appended
+    return n_appended
 
 
 def abandon_sends(producer: Any) -> None:

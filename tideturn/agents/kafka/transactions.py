@@ -10,12 +10,12 @@ from aiokafka import TopicPartition
 
 from tideturn.agents.kafka.admin import describe_topics
 from tideturn.agents.kafka.clients import (
-    fill_batch,
     offset_range,
     open_producer,
     open_reader,
     read_range,
 )
+from tideturn.agents.kafka.internals import fill_batch
 from tideturn.config import PipelineConfig
 from tideturn.errors import StateError, TideturnError
 from tideturn.pipeline.state import FORMAT_VERSION

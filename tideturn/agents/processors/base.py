@@ -80,8 +80,12 @@ class Processor(ABC):
     def reading(self) -> Reading:
         return no_samples
 
-    def carry_out_orders(self, offset: int) -> None:  # noqa: B027
-        """Those in the commit record that the processor was opened with, and any change of policy in the config."""
+    def carry_out_orders(self, offset: int) -> bool:
+        """Those in the commit record that the processor was opened with, and any change of policy in the config.
+
+        Returns whether a rollback can still go to the earlier checkpoints.
+        """
+        return True
 
     def give_warnings(self) -> None:  # noqa: B027
         """Called after each checkpoint."""

@@ -30,6 +30,7 @@ _POLL_SECONDS = 0.5
 _WAIT_SHARE_PER_SWEEP = 0.001
 _LONGEST_SECONDS_PER_SWEEP = 10.0  # or for so long.
 _MOST_SWEEPS_AT_ONCE = 100
+_LESSONS_PER_RECORD = 2000  # A model commits only between two records.
 _RECORD = msgspec.msgpack.Decoder(JoinRecord)
 
 
@@ -65,7 +66,7 @@ class JoinerProcessor(Processor):
         sends = []
         for record, message in zip(records, self._decoded(records, _RECORD, self._topics.input), strict=True):
             for owner, lessons in self._joiner.join(message, record.timestamp / 1000):
-                sends.append(Send.unkeyed(self._topics.lessons, owner, encoded(lessons)))
+                sends.append(Send.unkeyed(self._topics.lessons, owner, encoded(lessons, _LESSONS_PER_RECORD)))
             if isinstance(message, RowNotes):
                 self._latest_row_at = time.monotonic()
             await give_way()
@@ -95,11 +96,12 @@ class JoinerProcessor(Processor):
         ]
         return samples.__iter__
 
-    def carry_out_orders(self, offset: int) -> None:
+    def carry_out_orders(self, offset: int) -> bool:
         self._joiner.routing, self.has_orders = self._config.routing, False
         self._say_changed(self._changed, offset)
         if self._forget_before is not None:
             self._joiner.forget_rows(self._forget_before)
+        return True
 
     def give_warnings(self) -> None:
         if warning := self._joiner.eviction_warning():

@@ -100,7 +100,9 @@ class ModelProcessor(Processor):
         samples += [("groups", (), pipeline.groups.counts.groups)] if pipeline.groups else []
         return lambda: iter([*samples, *of_task()])
 
-    def carry_out_orders(self, offset: int) -> None:
+    def carry_out_orders(self, offset: int) -> bool:
+        """An earlier learner would read the old column of a field whose type or rule has changed, and be blind."""
+        features = list(self.pipeline.schema.features)
         if self._has_lost_rows:
             self._lost_rows.append((self.pipeline.rows, self._commit.progress.rows))
             self.pipeline.rows = self._commit.progress.rows
@@ -112,6 +114,7 @@ class ModelProcessor(Processor):
         if self._commit.freeze is not None:
             self.pipeline.task.set_frozen(self._commit.freeze)
         self.has_orders, self._earlier = False, None
+        return self.pipeline.schema.features[: len(features)] == features
 
     def give_warnings(self) -> None:
         problem = None if self.pipeline.spec.late_labels else self.pipeline.target_problem()

@@ -230,7 +230,9 @@ class Schema:
         A field whose type or rule has changed is *retired*: what was learned of it no longer applies, so its column
         stays empty from now on, and the field gets a new one.
         """
-        spec, categories, declared = self._spec, dict(words["categories"]), self._spec.declared_fields
+        spec, declared = self._spec, self._spec.declared_fields
+        words = _with_lags_of(spec.target or "y", words, stored.target or "y")
+        categories = dict(words["categories"])
         renamed = {
             name: f"{name} (retired, column {column})"
             for column, name in enumerate(words["features"])
@@ -330,6 +332,16 @@ def _shape(features: list[str], categories: dict[str, list[str]], classes: list[
 def _with_lagged_classes(categories: dict[str, list[str]], classes: list[Any]) -> dict[str, list[Any]]:
     """A lag of the label has the classes for its categories, even once it is no longer filled."""
     return categories | {name: classes for name, values in categories.items() if not values and _LAG.search(name)}
+
+
+def _with_lags_of(target: str, words: dict[str, Any], stored_target: str) -> dict[str, Any]:
+    """A model from a file may have known its target by another name, and a lag is named after the target."""
+
+    def renamed(name: str) -> str:
+        return target + lag[0] if (lag := _LAG.search(name)) and name[: lag.start()] == stored_target else name
+
+    categories = [(renamed(name), values) for name, values in words["categories"]]
+    return words | {"features": list(map(renamed, words["features"])), "categories": categories}
 
 
 def _number_rule(spec: Spec, name: str) -> Any:

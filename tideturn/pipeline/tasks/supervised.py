@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tideturn.learners.base import NO_MEMOS, UNLABELLED, Arrays, Floats, Ints, Shape, SupervisedLearner
+from tideturn.learners.base import NO_MEMOS, UNLABELLED, Arrays, Floats, Ints, Shape, SupervisedLearner, resized
 from tideturn.pipeline.changes.monitor import Monitor
 from tideturn.pipeline.features.rows import Rows
 from tideturn.pipeline.groups.models import KeyedModels
@@ -89,7 +89,7 @@ class Supervised(Task):
 
     def process(self, rows: Rows, into: Any = None, answered: Any = None) -> tuple[Answers, list[Event]]:
         if self._holds_rows:
-            return self._hold(rows)
+            return self._hold(rows, answered)
         answers = self._answers(self._blank_outputs(len(rows.labels))) if into is None else into
         self.model.test_then_train(rows, answers.outputs)
         answers.decide()
@@ -149,7 +149,7 @@ class Supervised(Task):
         baselines[:, 0], baselines[:, 1] = usual, rows.latest
         return baselines
 
-    def _hold(self, rows: Rows) -> tuple[Answers, list[Event]]:
+    def _hold(self, rows: Rows, answered: Any) -> tuple[Answers, list[Event]]:
         """Predict the rows and keep them. If a wait is counted in rows, learn those whose wait they end."""
         assert rows.positions is not None
         answers, events = self._answers(self._blank_outputs(len(rows.labels))), []
@@ -162,6 +162,8 @@ class Supervised(Task):
         else:
             memos = np.zeros((len(rows.labels), self.model.memo_width))
             self.model.test_then_train(unlabelled, answers.outputs, memos)
+            if answered is not None:
+                answers.outputs[:] = resized(answered.outputs, *answers.outputs.shape)
             self._keep(rows, tickets, answers.outputs, memos, self._usual_answer())
             answers.tickets = tickets
         answers.decide()
