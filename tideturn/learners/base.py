@@ -101,8 +101,6 @@ class Change(NamedTuple):
 class SupervisedLearner(Learner):
     # If so, its `changes` are published in place of those that the pipeline's detector finds.
     notices_changes: ClassVar[bool] = False
-    # If so, `run` does nothing with a row but call each `row_kernel`, unless one returns something unusual.
-    is_all_kernels: ClassVar[bool] = False
     # If so, the pipeline sets `label_ages` before each call to `run` or `run_late`. For each of the call's rows, it has
     # the number of unlabelled rows since the latest labelled one. It is empty where there is no pipeline.
     leans_on_recent_labels: ClassVar[bool] = False

@@ -1,11 +1,11 @@
 """How kernels are compiled and cached."""
 
 import functools
+import inspect
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -18,10 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SOURCE_ROOT = Path(__file__).parents[2]
 _OWN_IMPORT = re.compile(r"^from (tideturn[\w.]*) import", re.MULTILINE)
-
-UNUSUAL = object()
-# If set, it is given each call of an entry kernel to make: the entry, its compiled function, and the arguments.
-listener: ContextVar[Callable[["Entry", Any, tuple[Any, ...]], Any] | None] = ContextVar("listener", default=None)
+_CHECKS_TYPES = os.environ.get("TIDETURN_CHECK_KERNELS") == "1" or bool(numba.config.BOUNDSCHECK)
 
 
 def kernel(function: Function) -> Function:
@@ -46,42 +43,39 @@ def vector_kernel(function: Function) -> Function:
 def entry_kernel(function: Function) -> Function:
     """A `kernel` that only Python calls, always with the same types and with arrays in C order.
 
-    Types are worked out on the first call alone: doing so takes longer than learning a row.
+    Types are worked out on the first call alone, since doing so takes longer than learning a row. An array of another
+    type or order is then misread without an error. TIDETURN_CHECK_KERNELS=1 or NUMBA_BOUNDSCHECK=1 checks every call.
     """
-    return cast(Function, Entry(kernel(function), UNUSUAL).caller())
+    if numba.config.DISABLE_JIT:
+        return function
+    dispatcher: Any = kernel(function)
+    compiled: Any = None
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        nonlocal compiled
+        if compiled is None:
+            types = tuple(map(numba.typeof, arguments))
+            native = dispatcher.compile(types)
+            compiled = _checked(native, function, types) if _CHECKS_TYPES else native
+        return compiled(*arguments)
+
+    return cast(Function, call)
 
 
-def row_kernel(usual: Any = None, *, nogil: bool = True) -> Callable[[Function], Function]:
-    """An `entry_kernel` that can go on a `Tape`. For a single row that needs no attention, it returns `usual`."""
+def _checked(native: Callable[..., Any], function: Callable[..., Any], types: tuple[Any, ...]) -> Callable[..., Any]:
+    names = list(inspect.signature(function).parameters)
 
-    def decorate(function: Function) -> Function:
-        return cast(Function, Entry(_compile(function, nogil=nogil), usual).caller())
+    def call(*arguments: Any) -> Any:
+        for name, expected, given in zip(names, types, map(numba.typeof, arguments), strict=True):
+            if given != expected:
+                raise TypeError(
+                    f"The kernel {function.__module__}.{function.__name__} was compiled for {expected} as `{name}`, "
+                    f"but is now given {given}"
+                )
+        return native(*arguments)
 
-    return decorate
-
-
-def python_kernel(function: Function) -> Any:
-    """A `kernel` that keeps the GIL."""
-    return _compile(function, nogil=False)
-
-
-@dataclass(eq=False)
-class Entry:
-    dispatcher: Any
-    usual: Any
-
-    def caller(self) -> Callable[..., Any]:
-        compiled, listening = None, listener.get
-
-        @functools.wraps(self.dispatcher.py_func)
-        def call(*arguments: Any) -> Any:
-            nonlocal compiled
-            if compiled is None:
-                compiled = self.dispatcher.compile(tuple(map(numba.typeof, arguments)))
-            intercept = listening()
-            return compiled(*arguments) if intercept is None else intercept(self, compiled, arguments)
-
-        return call
+    return call
 
 
 class _QuickCache(FunctionCache):  # type: ignore[misc]
@@ -109,15 +103,21 @@ def _compile(function: Function, **options: Any) -> Function:
     configured, locators = numba.config.CACHE_DIR, numba.config.CACHE_LOCATOR_CLASSES
     numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.CacheFolder"
     base = Path(configured) if configured else platformdirs.user_cache_path("tideturn") / "kernels"
-    numba.config.CACHE_DIR = str(base / _fingerprint(function.__module__))
+    numba.config.CACHE_DIR = str(base / (_fingerprint(function.__module__) + _variant()))
     try:
-        options = {"nogil": True, "fastmath": False} | options  # Unless stated, fastmath is inherited from the caller.
-        dispatcher = numba.njit(error_model="numpy", no_cfunc_wrapper=True, _nrt=False, **options)(function)
+        options = {"fastmath": False} | options  # Unless stated, fastmath is inherited from the caller.
+        dispatcher = numba.njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True, _nrt=False, **options)(function)
         with suppress(RuntimeError):  # There is nowhere to write, so each run compiles anew.
             dispatcher._cache = _QuickCache(function)
         return cast(Function, dispatcher)
     finally:
         numba.config.CACHE_DIR, numba.config.CACHE_LOCATOR_CLASSES = configured, locators
+
+
+def _variant() -> str:
+    """Numba's cache does not tell code with bounds checks, or with less optimisation, from the usual code."""
+    level = os.environ.get("NUMBA_OPT")
+    return ("-boundscheck" if numba.config.BOUNDSCHECK else "") + (f"-opt{level}" if level else "")
 
 
 @functools.cache

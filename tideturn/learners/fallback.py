@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tideturn.learners.base import NO_MEMOS, UNLABELLED, Arrays, ClassLearner, Floats, Ints, Settings, Shape
-from tideturn.learners.compiling import inline_kernel, kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
 from tideturn.learners.recency import (
     GUESS,
     LONG_RUN,
@@ -117,7 +117,7 @@ def _fade(fallback: Fallback, fresh: float, out: Floats) -> None:
     fade_answer(fallback.recency, fresh, fallback.stale_errors, fallback.opinions, fallback.scratch, out)
 
 
-@row_kernel()
+@entry_kernel
 def _fall_back_rows(fallback: Fallback, rows: Floats, labels: Ints, ages: Ints, late: bool, out: Floats) -> None:
     for i in range(len(ages)):
         fall_back(fallback, rows[i], labels[i], ages[i], late, fallback.scratch[:0], out[i])

@@ -3,12 +3,12 @@
 import numpy as np
 
 from tideturn.learners.base import STALE, UNLABELLED, Arrays, Ints
-from tideturn.learners.compiling import row_kernel
+from tideturn.learners.compiling import entry_kernel
 
 _IN_STREAM, _QUERIED, _COUNTS_QUERIES = range(3)
 
 
-@row_kernel()
+@entry_kernel
 def _count_ages(counts: Ints, labels: Ints, in_stream: bool, ages: Ints) -> None:
     age = counts[_IN_STREAM] + counts[_QUERIED]
     for i in range(len(labels)):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tideturn.learners.base import Arrays, Floats, Ints, Names, RegressionLearner, Settings, Shape, resized
-from tideturn.learners.compiling import row_kernel
+from tideturn.learners.compiling import entry_kernel
 from tideturn.learners.scaling import is_wild, new_scales, observe, resized_scales, standardised
 
 _KNOTS, _KNOTS_PER_DEVIATION = 9, 1.6
@@ -14,7 +14,7 @@ _HEIGHT, _VISITS = range(2)
 _FIRST_VISITS_PER_LINE, _MOST_VISITS_PER_LINE = 1.0, 10.0
 
 
-@row_kernel()
+@entry_kernel
 def _run(
     numeric: Ints,
     lines: Floats,

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from tideturn.learners.base import NO_MEMOS, Arrays, Floats, Shape, SupervisedLearner
-from tideturn.learners.compiling import row_kernel
+from tideturn.learners.compiling import entry_kernel
 
 _BLOCK = 256
 
 
-@row_kernel()
+@entry_kernel
 def _gather(opinions: Floats, transposed: bool, said: Floats, first: int) -> None:
     for i in range(len(opinions)):
         for a in range(opinions.shape[1]):
@@ -127,7 +127,6 @@ class Panel:
 
 class Blend(SupervisedLearner):
     panel: Panel
-    is_all_kernels = True
 
     @abstractmethod
     def _own_arrays(self) -> Arrays:

@@ -3,7 +3,7 @@
 from tideturn.learners.base import UNLABELLED, Floats, Ints
 from tideturn.learners.blend.label_order import LabelOrder, guess_label, learn_label
 from tideturn.learners.blend.pooling import Pools, judge, learn_pools, pool
-from tideturn.learners.compiling import kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, kernel
 from tideturn.learners.fallback import Fallback, fall_back
 
 _UNSEEN_SHARE = 1e-50
@@ -34,7 +34,7 @@ def _heed_age(
     fall_back(fallback, row, label, age, late, opinions[n_learners], out)
 
 
-@row_kernel()
+@entry_kernel
 def mix(
     pools: Pools,
     order: LabelOrder,

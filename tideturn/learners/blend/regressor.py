@@ -9,7 +9,7 @@ from tideturn.learners.base import Arrays, Floats, Names, RegressionLearner, Set
 from tideturn.learners.blend.curves import Curves
 from tideturn.learners.blend.experts import Blend, Member, Memories, Panel
 from tideturn.learners.blend.stacking import ORDER_EXPERTS, expert_weights, new_stack, stack_rows, stack_state
-from tideturn.learners.compiling import row_kernel
+from tideturn.learners.compiling import entry_kernel
 from tideturn.learners.linear.regressor import N_EXPERTS, LinearRegressor, LinearRegressorSettings
 from tideturn.learners.neighbours.base import KNNSettings
 from tideturn.learners.neighbours.regressor import KNNRegressor
@@ -22,7 +22,7 @@ class AutoRegressorSettings(Settings, frozen=True):
     window: Annotated[int, Meta(ge=1, le=16384, description="Labelled rows that the k-NN remembers")] = 2048
 
 
-@row_kernel()
+@entry_kernel
 def _screen(scales: Floats, targets: Floats, base: Floats, errors: Floats) -> None:
     """The errors of `base`, but none that comes of a wild value, which would spoil every later stage."""
     for i in range(len(targets)):
@@ -32,13 +32,13 @@ def _screen(scales: Floats, targets: Floats, base: Floats, errors: Floats) -> No
             errors[i] = np.nan
 
 
-@row_kernel()
+@entry_kernel
 def _add(base: Floats, opinions: Floats) -> None:
     for i in range(len(opinions)):
         opinions[i, 0, 0] += base[i, 0, 0]
 
 
-@row_kernel()
+@entry_kernel
 def _note_shifts(answers: Floats, experts: Floats, steady: int, shifts: Floats) -> None:
     for i in range(len(answers)):
         shifts[i] = experts[i, steady] - answers[i, 0]

@@ -11,7 +11,7 @@ import numpy as np
 
 from tideturn.learners.arithmetic import exp_of_negative, normalise
 from tideturn.learners.base import Arrays, Floats, Ints
-from tideturn.learners.compiling import kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, kernel
 from tideturn.learners.recency import GUESS, Recency, freshness, new_recency, note_gain, note_label, recency_state
 from tideturn.learners.scaling import (
     CLIP,
@@ -203,7 +203,7 @@ def _note(stack: Stack, target: float, error: float) -> None:
         history[smooth] = latest + min(max((1.0 - _SMOOTHING) * (history[smooth] - latest), -limit), limit)
 
 
-@row_kernel()
+@entry_kernel
 def stack_rows(
     stack: Stack,
     opinions: Floats,

@@ -17,7 +17,7 @@ from tideturn.learners.compact.effects import (
 )
 from tideturn.learners.compact.ranges import DEVIATIONS_PER_REACH, MEAN, N_STATISTICS, REACH
 from tideturn.learners.compact.steps import MEMO_WIDTH, SUMMARY_SIZE, SYSTEM, Layout, Model, carried_share, run_row
-from tideturn.learners.compiling import entry_kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel
 from tideturn.learners.linear.inputs import count_slots, moved_slots, slot_names
 from tideturn.learners.linear.least_squares import COEFFICIENTS, COVARIANCES, MEANS, TARGET, new_fits
 from tideturn.learners.linear.model import WIDE_HEADER, take
@@ -33,7 +33,7 @@ class CompactSettings(Settings, frozen=True):
     ] = 4096
 
 
-@row_kernel()
+@entry_kernel
 def _run(layout: Layout, model: Model, rows: Floats, targets: Floats, predictions: Floats, memos: Floats) -> None:
     for i in range(len(rows)):
         predictions[i, 0] = run_row(layout, model, rows[i], targets[i], memos, i)
@@ -77,7 +77,6 @@ class CompactRegressor(RegressionLearner):
     """Least squares on the numbers, which categories shift or scale. It takes a kilobyte or two."""
 
     settings_type = CompactSettings
-    is_all_kernels = True
     has_fixed_size = True
 
     def __init__(self, settings: CompactSettings) -> None:

@@ -48,7 +48,6 @@ class Forest(ForgetfulClassifier):
     """An adaptive random forest: randomised Hoeffding trees, each replaced when its error rises."""
 
     settings_type = ForestSettings
-    is_all_kernels = True
 
     def __init__(self, settings: ForestSettings) -> None:
         super().__init__(settings, FOREST_MEMORY, settings.max_megabytes)
@@ -88,12 +87,12 @@ class Forest(ForgetfulClassifier):
 
     def _run_fresh(self, rows: Floats, labels: Ints, probabilities: Floats, memos: Floats) -> None:
         done = 0
-        while (
-            done := run_forest(self.arrays, self._trees, self._leaves, rows, labels, probabilities, memos, -done)
-        ) < 0:
-            for vfdt in self.vfdts:
-                vfdt.make_room()
-            self._trees, self._leaves = stack(self.vfdts)
+        while done < len(rows):
+            done, is_full = run_forest(self.arrays, self._trees, self._leaves, rows, labels, probabilities, memos, done)
+            if is_full:
+                for vfdt in self.vfdts:
+                    vfdt.make_room()
+                self._trees, self._leaves = stack(self.vfdts)
 
     def describe(self, names: Names) -> dict[str, Any]:
         def describe_member(member: Any) -> dict[str, Any]:

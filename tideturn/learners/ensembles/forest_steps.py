@@ -6,7 +6,7 @@ import numpy as np
 
 from tideturn.learners.arithmetic import argmax, normalise
 from tideturn.learners.base import UNLABELLED, Floats, Ints, Records
-from tideturn.learners.compiling import inline_kernel, kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
 from tideturn.learners.detector import observe
 from tideturn.learners.trees.hoeffding import Tree, clear_tree, has_room, predict_and_learn, route
 from tideturn.learners.trees.leaves import Leaves, load_row, widen_fences
@@ -102,11 +102,11 @@ def _watch(forest: ForestState, trees: Tree, position: int, error: float) -> Non
         detectors[WARNING], detectors[DRIFT] = detectors[FRESH_WARNING], detectors[FRESH_DRIFT]
 
 
-@row_kernel(usual=1)
+@entry_kernel
 def run_forest(
     forest: ForestState, trees: Tree, leaves: Leaves, rows: Floats, labels: Ints, out: Floats, memos: Floats, first: int
-) -> int:
-    """The number of rows done; negated if the trees need more room before the next.
+) -> tuple[int, bool]:
+    """The number of rows done, and whether the trees need more room before the next.
 
     memos: [row, tree], each tree's class plus 1 (0 if it was idle); or no rows, if labels come at once.
     """
@@ -143,5 +143,5 @@ def run_forest(
         if label != UNLABELLED:
             widen_fences(leaves, rows[i], label)
         if not roomy:
-            return -(i + 1)
-    return len(rows)
+            return i + 1, True
+    return len(rows), False

@@ -6,7 +6,7 @@ import numpy as np
 
 from tideturn.learners.arithmetic import argmax, normalise
 from tideturn.learners.base import UNLABELLED, Floats, Ints, Names, Records, Settings
-from tideturn.learners.compiling import inline_kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, inline_kernel
 from tideturn.learners.ensembles.chunks import ChunkEnsemble, ChunkSize, Ensemble, MemberCount, Pruned, keep_row
 from tideturn.learners.trees.c45_splits import Table
 from tideturn.learners.trees.c45_walking import descend_together, forks, probabilities_under
@@ -22,7 +22,6 @@ class SEA(ChunkEnsemble):
     """A majority vote of C4.5 trees, one per chunk of rows. For noisy data whose concept changes slowly."""
 
     settings_type = SEASettings
-    is_all_kernels = True
     most_features = 2**16
 
     def __init__(self, settings: SEASettings) -> None:
@@ -55,7 +54,7 @@ def score_votes(vote_shares: Floats, label: int, scores: Floats) -> None:
     scores[label] = 1.0 - (vote_shares[winner] - (runner_up if winner == label else vote_shares[label]))
 
 
-@row_kernel(usual=1)
+@entry_kernel
 def _run(
     ensemble: Ensemble, nodes: Records, shares: Floats, rows: Floats, labels: Ints, probabilities: Floats, first: int
 ) -> int:

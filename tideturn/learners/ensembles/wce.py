@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from tideturn.learners.arithmetic import normalise
 from tideturn.learners.base import UNLABELLED, Floats, Ints, Names, Records, Settings
-from tideturn.learners.compiling import row_kernel
+from tideturn.learners.compiling import entry_kernel
 from tideturn.learners.ensembles.chunks import ChunkEnsemble, ChunkSize, Ensemble, MemberCount, Pruned, keep_row
 from tideturn.learners.trees.c45 import predict
 from tideturn.learners.trees.c45_splits import Table
@@ -26,7 +26,6 @@ class WCE(ChunkEnsemble):
     """C4.5 trees, one per chunk of rows, weighted by their error on the latest. Recovers within a chunk or two."""
 
     settings_type = WCESettings
-    is_all_kernels = True
     most_features = 2**16
 
     def __init__(self, settings: WCESettings) -> None:
@@ -68,7 +67,7 @@ def random_guess_error(labels: Any) -> float:
     return float((shares * np.square(1.0 - shares)).sum())
 
 
-@row_kernel(usual=1)
+@entry_kernel
 def _run(
     ensemble: Ensemble, nodes: Records, shares: Floats, rows: Floats, labels: Ints, probabilities: Floats, first: int
 ) -> int:

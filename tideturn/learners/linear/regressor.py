@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Meta
 
 from tideturn.learners.base import NO_MEMOS, Arrays, Floats, Ints, Names, Records, RegressionLearner, Shape
-from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
 from tideturn.learners.linear.descent import CURVATURE, ERROR, N_RATES, RATES, SCORE, WEIGHT, descend, score
 from tideturn.learners.linear.fitting import (
     MEMORIES,
@@ -129,7 +129,7 @@ def _run_rows(
 
 
 # Python calls the first, and kernels call the second.
-_run, _run_within = row_kernel()(_run_rows), kernel(_run_rows)
+_run, _run_within = entry_kernel(_run_rows), kernel(_run_rows)
 
 
 @entry_kernel
@@ -162,7 +162,6 @@ class LinearRegressor(LinearModel, RegressionLearner):
     """
 
     settings_type = LinearRegressorSettings
-    is_all_kernels = True
 
     def __init__(self, settings: LinearRegressorSettings) -> None:
         super().__init__(settings, N_EXPERTS, settings.intercept)

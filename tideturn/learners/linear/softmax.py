@@ -6,7 +6,7 @@ import numpy as np
 
 from tideturn.learners.arithmetic import exp_of_negative, log_of_positive
 from tideturn.learners.base import NO_MEMOS, UNLABELLED, ClassLearner, Floats, Ints, Names, Records, Shape
-from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
 from tideturn.learners.linear.descent import CURVATURE, ERROR, N_RATES, RATES, SCORE, WEIGHT, descend, score
 from tideturn.learners.linear.inputs import INTERCEPT, encode, in_user_units, observe_row, slot_names
 from tideturn.learners.linear.model import LOSS, SHARE, LinearModel, LinearSettings, note_experts, share_out, take_model
@@ -81,7 +81,7 @@ def _run_rows(
 
 
 # Python calls the first, and kernels call the second.
-_run, _run_within = row_kernel()(_run_rows), kernel(_run_rows)
+_run, _run_within = entry_kernel(_run_rows), kernel(_run_rows)
 
 
 @entry_kernel
@@ -110,7 +110,6 @@ class SoftmaxClassifier(LinearModel, ClassLearner):
     """
 
     settings_type = LinearSettings
-    is_all_kernels = True
 
     def __init__(self, settings: LinearSettings) -> None:
         super().__init__(settings, N_RATES, centred=True)

@@ -38,7 +38,6 @@ class Neighbours(SupervisedLearner):
     """For a blend, `run_experts` also gives each memory's own answer, from the same scan."""
 
     settings_type = KNNSettings
-    is_all_kernels = True
     leans_on_recent_labels = True
     classifying: ClassVar[bool]
 

@@ -17,7 +17,6 @@ class KNNClassifier(ForgetfulClassifier):
     """Nearest neighbours in short and long memories. For classes of any shape that keep moving."""
 
     settings_type = KNNSettings
-    is_all_kernels = True
 
     def __init__(self, settings: KNNSettings) -> None:
         # The votes see to their short memories themselves. The fallback is for runs that fill the whole window.

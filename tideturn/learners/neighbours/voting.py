@@ -7,7 +7,7 @@ import numpy as np
 
 from tideturn.learners.arithmetic import exp_of_negative
 from tideturn.learners.base import Floats, Ints
-from tideturn.learners.compiling import inline_kernel, kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
 from tideturn.learners.neighbours.distances import WEIGHTED, Singles, measure, true_distance
 from tideturn.learners.neighbours.relevance import gather_evidence
 from tideturn.learners.neighbours.selecting import Keys, least, make_keys
@@ -179,7 +179,7 @@ def _study(window: Window, ballot: Ballot, row: Floats, truth: float, n_found: i
     )
 
 
-@row_kernel(usual=1)
+@entry_kernel
 def run_rows(
     window: Window,
     ballot: Ballot,

@@ -53,7 +53,6 @@ class RuleClassifier(ForgetfulClassifier):
     """Readable rules over a window, repaired where they fail. Says at which values the concept moved."""
 
     settings_type = RuleSettings
-    is_all_kernels = True
     most_features, most_values = 2**15 - 1, 2**15
     notices_changes = True
 

@@ -9,7 +9,7 @@ from tideturn.learners.arithmetic import argmax
 from tideturn.learners.base import UNLABELLED, Floats, Ints, Records
 from tideturn.learners.binning import MISSING, Bins, Codes, bin_row
 from tideturn.learners.binning import observe as observe_values
-from tideturn.learners.compiling import entry_kernel, kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, kernel
 from tideturn.learners.detector import observe as observe_error
 from tideturn.learners.rules.links import ROOT
 from tideturn.learners.rules.rec_tree import CLASS_COLUMN, Window, insert_record, remove_record
@@ -55,7 +55,7 @@ class Model(NamedTuple):
     votes: Floats  # and their probabilities.
 
 
-@row_kernel(usual=(1, 0))
+@entry_kernel
 def run_rows(model: Model, rows: Floats, labels: Ints, probabilities: Floats, first: int) -> tuple[int, int]:
     """Returns how many rows are done, and what Python must see to before the next."""
     header, rules, search = model.header[0], model.rules, model.search

@@ -42,7 +42,6 @@ class CVFDT(ForgetfulClassifier):
     """A Hoeffding tree of the latest rows, which regrows outdated branches. For a concept that drifts."""
 
     settings_type = CVFDTSettings
-    is_all_kernels = True
     most_values = 2**15
 
     def __init__(self, settings: CVFDTSettings) -> None:

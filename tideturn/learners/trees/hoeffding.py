@@ -6,7 +6,7 @@ import numpy as np
 
 from tideturn.learners.arithmetic import argmax, normalise
 from tideturn.learners.base import UNLABELLED, Floats, Ints, Records
-from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
 from tideturn.learners.trees.leaves import (
     WEIGHT,
     Leaves,
@@ -280,7 +280,7 @@ def has_room(tree: Tree, leaves: Leaves) -> bool:
     )
 
 
-@row_kernel(usual=1)
+@entry_kernel
 def run_tree(tree: Tree, leaves: Leaves, rows: Floats, labels: Ints, probabilities: Floats, first: int) -> int:
     """Run the rows from `first` until the arrays must grow. Returns the next row."""
     for i in range(first, len(rows)):

@@ -34,7 +34,6 @@ class VFDT(ClassLearner):
     """A Hoeffding tree with adaptive naive Bayes leaves. Fastest; for a concept that holds still."""
 
     settings_type = VFDTSettings
-    is_all_kernels = True
 
     def __init__(self, settings: VFDTSettings) -> None:
         super().__init__(settings)

@@ -5,7 +5,7 @@ import numpy as np
 from tideturn.learners.arithmetic import argmax, normalise
 from tideturn.learners.base import UNLABELLED, Floats, Ints, Records
 from tideturn.learners.binning import Bins, bin_row, observe
-from tideturn.learners.compiling import inline_kernel, kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
 from tideturn.learners.trees.hoeffding import MAX_DEPTH, NONE
 from tideturn.learners.trees.splits import NO_FEATURE
 from tideturn.learners.trees.window_counts import Window, count_reached, count_row, naive_bayes
@@ -27,7 +27,7 @@ _ERROR_FADE = 0.995
 _LEAST_ERRORS = 1e-9  # Fading further would end in slow, subnormal numbers.
 
 
-@row_kernel(usual=(1, False))
+@entry_kernel
 def run_window(
     tree: Tree, window: Window, bins: Bins, settings: Records, rows: Floats, labels: Ints, out: Floats, first: int
 ) -> tuple[int, bool]:

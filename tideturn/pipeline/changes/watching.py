@@ -3,7 +3,7 @@
 import numpy as np
 
 from tideturn.learners.base import UNLABELLED, Floats, Ints, Records
-from tideturn.learners.compiling import inline_kernel, kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
 from tideturn.learners.detector import observe
 from tideturn.pipeline.changes.inputs import ROWS_PER_BLOCK, SAMPLES_PER_BLOCK, STRIDE, add_pairs, add_sample, end_block
 from tideturn.pipeline.changes.memory import LATEST, RING, SAMPLED, keep
@@ -68,7 +68,7 @@ def _end_blocks(watch: Records, fields: Records, pairs: Records, kept: Floats, s
     return end_block(pairs, float(watch["input_threshold"]) - _PAIR_DISCOUNT, float(ROWS_PER_BLOCK)) or attention
 
 
-@row_kernel(usual=-1)
+@entry_kernel
 def watch_rows(
     watches: Records,
     detectors: Records,

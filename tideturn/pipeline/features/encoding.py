@@ -3,7 +3,7 @@
 import numpy as np
 
 from tideturn.learners.base import OTHER, UNLABELLED, Floats, Ints
-from tideturn.learners.compiling import inline_kernel, kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
 from tideturn.pipeline.features.dictionaries import (
     ABSENT,
     CODES,
@@ -74,7 +74,7 @@ def _flag_for_new_field(cell: float) -> int:
     return NEW_CATEGORICAL if _bits(cell) >> TAG_SHIFT == TEXT_TAG else 0
 
 
-@row_kernel()
+@entry_kernel
 def check_labels(label_cells: Floats, numeric_target: bool, missing_numbers: Floats, found: Ints) -> None:
     """As `encode_rows` would take them, for stages that pass labels on and have no schema."""
     for i in range(len(label_cells)):
@@ -87,7 +87,7 @@ def check_labels(label_cells: Floats, numeric_target: bool, missing_numbers: Flo
             found[i] = UNUSABLE if abs(target) == np.inf else USABLE
 
 
-@row_kernel()
+@entry_kernel
 def encode_rows(
     cells: Floats,
     columns: Ints,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tideturn.learners.base import Floats, Ints, Records
-from tideturn.learners.compiling import inline_kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, inline_kernel
 from tideturn.learners.scaling import (
     CLIP,
     COUNT,
@@ -41,7 +41,7 @@ def _screen(scalings: Records, scales: Floats, s: int, value: float) -> None:
         field["low"], field["high"] = mean - reach, mean + reach
 
 
-@row_kernel()
+@entry_kernel
 def scale_rows(all_scalings: Records, all_scales: Floats, slots: Ints, rows: Floats, learning: bool) -> None:
     """A value is scaled as if it had already been counted, whether or not it then is. An outlier never is.
 

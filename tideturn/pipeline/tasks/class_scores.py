@@ -7,7 +7,7 @@ import numpy as np
 
 from tideturn.learners.arithmetic import log_of_positive
 from tideturn.learners.base import UNLABELLED, Arrays, Floats, Ints, Records, resized
-from tideturn.learners.compiling import inline_kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, inline_kernel
 from tideturn.pipeline.tasks.base import Totals
 from tideturn.pipeline.tasks.number_scores import RECENT_ROWS
 
@@ -40,7 +40,7 @@ def _odds_bin(chance: float) -> int:
     return int(min(max(leading_bits - ((1023 - _OCTAVES // 2) << _BIN_BITS), 0), _N_BINS - 1))
 
 
-@row_kernel()
+@entry_kernel
 def _score_rows(
     tallies: Records,
     confusion: Ints,

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from tideturn.learners.base import Arrays, ClassLearner, Floats, Ints, Shape
-from tideturn.learners.compiling import row_kernel
+from tideturn.learners.compiling import entry_kernel
 from tideturn.pipeline.features.encoding import key_of
 from tideturn.pipeline.features.rows import Rows
 from tideturn.pipeline.input.batch import Coded
@@ -43,7 +43,7 @@ def _probabilities_struct(keys: tuple[str, ...]) -> Any:
         return struct_with_keys(dict.fromkeys(keys, True)) if keys else None
 
 
-@row_kernel()
+@entry_kernel
 def _decide(probabilities: Floats, policy: Floats, predictions: Ints) -> None:
     """A class with a threshold wins if it reaches it, and only then. The earliest seen wins a tie."""
     for i in range(len(probabilities)):

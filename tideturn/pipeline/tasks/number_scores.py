@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tideturn.learners.base import Floats, Records
-from tideturn.learners.compiling import inline_kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, inline_kernel
 from tideturn.learners.scaling import COUNT, MEAN, REACH, VARIANCE, observe, present
 
 RECENT_ROWS = 1000
@@ -54,7 +54,7 @@ def _average(tallies: Records, target_scales: Floats, target: float, cap: float)
         tally["squares"] += gap * (target - tally["mean"])
 
 
-@row_kernel()
+@entry_kernel
 def score_rows(
     tallies: Records, target_scales: Floats, latest: Floats, targets: Floats, outputs: Floats, baselines: Floats
 ) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tideturn.learners.base import Arrays, Floats, Ints, Names, Shape, resized
-from tideturn.learners.compiling import row_kernel
+from tideturn.learners.compiling import entry_kernel
 
 _MAX_CATEGORY_DIMENSIONS = 32  # Further categories share these.
 _HEAVY_TAIL = 2.5  # The standard deviation, in units of the spread of the middle of the sample.
@@ -21,7 +21,7 @@ FEATURE, CODE = range(2)
 _NUMERIC = -1
 
 
-@row_kernel()
+@entry_kernel
 def _embed(rows: Floats, axes: Ints, scales: Floats, points: Floats) -> None:
     for i in range(len(rows)):
         for d in range(len(axes)):

@@ -10,7 +10,7 @@ from tideturn.learners.base import UNLABELLED, Arrays, Floats, Ints, Names, Shap
 from tideturn.learners.clustering.base import NOISE, ClusterLearner, Grouping
 from tideturn.learners.clustering.macro import group_summaries
 from tideturn.learners.clustering.summaries import Summaries
-from tideturn.learners.compiling import row_kernel
+from tideturn.learners.compiling import entry_kernel
 from tideturn.pipeline.features.rows import Rows
 from tideturn.pipeline.groups.records import Group
 from tideturn.pipeline.tasks.base import Answers, Context, Event, Listing, Reading, Sample, Task
@@ -31,7 +31,7 @@ _FIRST_START, _START_GROWTH = 4, 3
 _ROWS, _NEXT_CHECK, _REFRESHED_AT, _N_STRANGE, _NEXT_ID = range(5)
 
 
-@row_kernel()
+@entry_kernel
 def _keep(ring: Floats, ring_labels: Ints, counters: Ints, features: Floats, labels: Ints, scores: Floats) -> bool:
     """True if a check is due, or the next row would go to the ring's start."""
     for i in range(len(labels)):

@@ -8,7 +8,7 @@ from tideturn.learners.arithmetic import exp_of_negative, log_of_positive
 from tideturn.learners.base import Floats, Ints, resized
 from tideturn.learners.clustering.base import NOISE, Grouping
 from tideturn.learners.clustering.summaries import Summaries, least, pooled, selected, squared_distances
-from tideturn.learners.compiling import row_kernel, vector_kernel
+from tideturn.learners.compiling import entry_kernel, vector_kernel
 
 Places = tuple[Ints, Floats, Floats]
 REACH, USUAL_SURPRISE = range(2)
@@ -84,7 +84,7 @@ def place(view: View, points: Floats, into: Places | None = None) -> Places:
     return places
 
 
-@row_kernel()
+@entry_kernel
 def _place(view: View, points: Floats, squared: Floats, ids: Ints, distances: Floats, scores: Floats) -> None:
     for i in range(len(points)):
         if not len(squared):
