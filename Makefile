@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test
+.PHONY: install demo lint test test-bounds
 
 install: .venv/dev-installed
 
@@ -16,6 +16,13 @@ lint: install
 
 test: lint
 	$(BIN)/pytest -q -n 3 --dist loadgroup
+	$(MAKE) test-bounds
+
+# Kernels check neither their indices nor their types unless told to. Unoptimised, they compile in less time, although
+# Numba then warns that it cannot cache many of them.
+test-bounds: install
+	NUMBA_BOUNDSCHECK=1 NUMBA_OPT=0 $(BIN)/pytest -q -n 2 --dist loadgroup -W 'ignore:Cannot cache compiled function' \
+		tests/learners/test_kernels.py
 
 .venv/%-installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit("tideturn needs Python 3.11 or later: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
