@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import inspect
+from numpy.lib.recfunctions import repack_fields
 
 from tests.kit import Driver, encoded, messy_stream
 from tideturn import Classifier, Clusterer, Regressor
@@ -79,6 +80,13 @@ def test_the_description_is_plain_json_and_changes_nothing(options):
         assert json.loads(json.dumps(description, allow_nan=False)) == description
         assert driver.fingerprint() == before
     assert description["model"]
+
+
+def test_no_stored_record_has_padding(options):
+    """A copy of an array has arbitrary bytes there, so equal models would be stored differently."""
+    state = Driver(**options).send(messy_stream(5, N_ROWS, options["task"])).pipeline.state()
+    for owned in state.arrays.values():
+        assert [name for name, array in owned.items() if repack_fields(array.dtype).itemsize != array.itemsize] == []
 
 
 def test_every_setting_is_described(options):

@@ -14,6 +14,7 @@ from tideturn.learners.arithmetic import exp_of_negative, log_of_positive
 from tideturn.learners.base import Shape
 from tideturn.learners.trees.leaves import refresh_slot
 from tideturn.learners.trees.splits import best_split, hoeffding_bound
+from tideturn.learners.trees.vfdt import VFDT, VFDTSettings
 
 
 def n_nodes(learner):
@@ -164,3 +165,14 @@ def test_a_full_tree_that_must_shrink_gives_up_a_late_category_and_not_its_root(
     before = accuracy(20_000)
     learner.reshape(Shape((6, 0, 0), 3))
     assert accuracy(20_000) > before - 0.03
+
+
+def test_a_tree_that_was_stored_before_its_first_shape_keeps_its_root():
+    stored, restored = VFDT(VFDTSettings()), VFDT(VFDTSettings())
+    restored.reshape(Shape())
+    restored.restore(stored.state())
+    assert len(restored.tree.nodes) == 1  # Without a root, the kernel below would never return.
+    restored.reshape(Shape((0, 0), 2))
+    rows = np.random.default_rng(0).normal(size=(300, 2))
+    expected = run_learner(shaped_learner("vfdt", (0, 0), 2), rows, rows[:, 0] > 0)
+    assert np.array_equal(run_learner(restored, rows, rows[:, 0] > 0), expected)

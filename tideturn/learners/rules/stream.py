@@ -26,6 +26,7 @@ _TRUST_RATE = 0.01
 _BOOST_ROWS = 200.0  # Votes move faster for about this long after the start and after a change,
 _BOOST = 16.0  # by up to this many times their usual rate.
 
+# It is stored, so it must have no padding: NumPy leaves those bytes of a copy as it finds them.
 HEADER = np.dtype(
     [
         ("min_support", "f8"),
@@ -38,8 +39,7 @@ HEADER = np.dtype(
         ("credit", "i8"),  # Search work that is earned and not yet spent.
         ("per_class", "?"),
         ("weighted", "?"),
-    ],
-    align=True,
+    ]
 )
 
 

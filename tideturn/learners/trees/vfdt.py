@@ -101,7 +101,8 @@ class VFDT(ClassLearner):
         """Size the arrays for the present shape, and for twice what is in use."""
         header, nodes, class_counts, owners = self.tree
         n_nodes, n_slots = self._sizes()
-        n_nodes = min(2 * (n_nodes + 8) + 2 * sum(self.shape.n_values), int(header[0]["max_nodes"]))
+        # The cap is 0 in a tree that was stored before its first `reshape`, which must still keep its root.
+        n_nodes = min(2 * (n_nodes + 8) + 2 * sum(self.shape.n_values), max(n_nodes, int(header[0]["max_nodes"])))
         n_slots = min(2 * n_slots + 2, int(header[0]["max_slots"]))
         class_counts = resized(class_counts, n_nodes, self.shape.n_classes)
         self.tree = Tree(header, resized(nodes, n_nodes), class_counts, resized(owners, n_slots))
