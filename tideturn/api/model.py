@@ -17,7 +17,7 @@ from tideturn.api.matching import are_names, check_keys, match_columns
 from tideturn.api.tables import Rows, Table, as_labels, as_table
 from tideturn.errors import BadRecordError, ConfigError, DataError
 from tideturn.pipeline.core import Pipeline
-from tideturn.pipeline.features.rows import Use
+from tideturn.pipeline.features.rows import QUERY
 from tideturn.pipeline.input.columns import ColumnReader
 from tideturn.pipeline.input.times import FormatSurvey
 from tideturn.pipeline.one_row import RowRunner
@@ -158,7 +158,7 @@ class Model(Compatible):
         """One row's answer. The caller holds the lock, since the next call writes over it."""
         if self._label_age:
             self._label_age.begin_query(x.copy() if type(x) is dict else x)
-        return self._rows.run(x, None, Use.QUERY)
+        return self._rows.run(x, None, QUERY)
 
     def _check_keys(self, x: Any) -> None:
         if self._columns is not None:

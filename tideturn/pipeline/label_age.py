@@ -5,31 +5,31 @@ import numpy as np
 from tideturn.learners.base import STALE, UNLABELLED, Arrays, Ints
 from tideturn.learners.compiling import entry_kernel
 
-_IN_STREAM, _QUERIED, _COUNTS_QUERIES = range(3)
-
 
 @entry_kernel
-def _count_ages(counts: Ints, labels: Ints, in_stream: bool, ages: Ints) -> None:
-    age = counts[_IN_STREAM] + counts[_QUERIED]
+def _count_ages(age: int, labels: Ints, ages: Ints) -> int:
+    """Given the age at the first row, returns the age after the last."""
     for i in range(len(labels)):
         ages[i] = min(age, STALE)
         age = ages[i] + 1 if labels[i] == UNLABELLED else 0
-    if in_stream:
-        counts[_IN_STREAM] = age
-    elif counts[_COUNTS_QUERIES]:
-        counts[_QUERIED] += len(labels)
+    return age
 
 
 class LabelAge:
     def __init__(self) -> None:
-        self._counts = np.zeros(3, np.int64)
+        self._age = 0
         self._latest_query: object = None
-        self._queried_before_it = 0
+        self._counts_queries = False
+        self._queried = self._queried_before_it = 0
 
     def of_rows(self, labels: Ints, in_stream: bool) -> Ints:
         """The age of the latest label at each row. Rows that are not `in_stream` are queries, and leave no trace."""
         ages = np.empty(len(labels), np.int64)
-        _count_ages(self._counts, labels, in_stream, ages)
+        age = _count_ages(self._age + self._queried, labels, ages)
+        if in_stream:
+            self._age = age
+        elif self._counts_queries:
+            self._queried += len(labels)
         return ages
 
     def begin_query(self, query: object) -> None:
@@ -42,22 +42,20 @@ class LabelAge:
         except (ValueError, TypeError):  # Arrays and pandas' NA do not say whether they are equal.
             is_repeat = False
         if is_repeat:
-            self._counts[_QUERIED] = self._queried_before_it
+            self._queried = self._queried_before_it
         else:
-            self._latest_query, self._queried_before_it = query, self._counts[_QUERIED]
-            self._counts[_COUNTS_QUERIES] = True
+            self._latest_query, self._queried_before_it, self._counts_queries = query, self._queried, True
 
     def end_queries(self) -> None:
         """To be called before the model learns."""
-        self._counts[_QUERIED] = self._counts[_COUNTS_QUERIES] = 0
-        self._latest_query = None
+        self._latest_query, self._queried, self._counts_queries = None, 0, False
 
     def make_stale(self) -> None:
         """For when the rows that were learned had no order, so that none of them is the latest."""
-        self._counts[_IN_STREAM] = STALE
+        self._age = STALE
 
     def state(self) -> Arrays:
-        return {"label_age": self._counts[:_QUERIED]}
+        return {"label_age": np.array([self._age], np.int64)}
 
     def restore(self, arrays: Arrays) -> None:
-        self._counts[:_QUERIED] = arrays["label_age"]
+        self._age = int(arrays["label_age"].item())

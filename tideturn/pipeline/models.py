@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from tideturn.learners.base import UNLABELLED, Arrays, Change, Floats, Shape, SupervisedLearner
-from tideturn.pipeline.features.rows import Rows, Use
+from tideturn.pipeline.features.rows import FROZEN, LEARN, QUERY, Rows, Use
 from tideturn.pipeline.label_age import LabelAge
 
 
@@ -28,11 +28,11 @@ class Model(ABC):
 
     def predict(self, rows: Rows, outputs: Floats) -> None:
         """Answer a query, whose rows have no labels, and change nothing."""
-        self.run(rows, outputs, None, Use.QUERY)
+        self.run(rows, outputs, None, QUERY)
 
     def test_then_train(self, rows: Rows, outputs: Floats, memos: Floats | None = None) -> None:
         """Predict each row of the stream, and then learn it if it has a label."""
-        self.run(rows, outputs, memos, Use.LEARN)
+        self.run(rows, outputs, memos, LEARN)
 
     def changes(self) -> list[Change] | None:
         """Those of the latest call, if the model finds its own."""
@@ -58,13 +58,13 @@ class SingleModel(Model):
 
     def run(self, rows: Rows, outputs: Floats, memos: Floats | None, use: Use) -> None:
         learner, labels, said = self.learner, rows.labels, outputs
-        width = 1 if self._is_regression else learner.shape.n_classes
-        if width != outputs.shape[1]:
+        width, wanted = 1 if self._is_regression else learner.shape.n_classes, outputs.shape[1]
+        if width != wanted:
             labels, said = np.where(labels < width, labels, UNLABELLED), np.zeros((len(labels), width))
         if learner.leans_on_recent_labels:
-            if use is Use.FROZEN:
+            if use is FROZEN:
                 self.label_age.make_stale()  # Otherwise the answers would move as the last label aged.
-            learner.label_ages = self.label_age.of_rows(labels, use is not Use.QUERY)
+            learner.label_ages = self.label_age.of_rows(labels, use is not QUERY)
         if learner.reads_text:
             learner.texts = rows.texts or ()
         truths = rows.targets if self._is_regression else labels
@@ -72,10 +72,10 @@ class SingleModel(Model):
             learner.run(rows.features, truths, said)
         elif width and memos is not None:
             learner.run_late(rows.features, truths, said, memos)
-        if width < outputs.shape[1]:
+        if width < wanted:
             outputs[:, :width], outputs[:, width:] = said, 0
-        elif width > outputs.shape[1]:
-            known = said[:, : outputs.shape[1]]
+        elif width > wanted:
+            known = said[:, :wanted]
             outputs[:] = known / known.sum(axis=1, keepdims=True).clip(1e-300)
 
     def changes(self) -> list[Change] | None:
@@ -103,4 +103,4 @@ class FrozenModel(Model):
         self._model.reshape(shape._replace(n_classes=self._n_classes))
 
     def run(self, rows: Rows, outputs: Floats, memos: Floats | None, use: Use) -> None:
-        self._model.run(rows.unlabelled(), outputs, memos, Use.QUERY if use is Use.QUERY else Use.FROZEN)
+        self._model.run(rows.unlabelled(), outputs, memos, QUERY if use is QUERY else FROZEN)

@@ -1,18 +1,29 @@
 """One dict at a time, without the bookkeeping that a batch needs."""
 
+import struct
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tideturn.errors import BadRecordError
 from tideturn.pipeline.core import Outcome, Pipeline
-from tideturn.pipeline.features.rows import Use
+from tideturn.pipeline.features.rows import QUERY, Use
 from tideturn.pipeline.input.batch import SAME_COLUMNS, Batch
 from tideturn.pipeline.input.cells import NestedValue
 from tideturn.pipeline.input.records import RecordReader
 
 _MAX_LAYOUTS = 1000
+
+
+@dataclass(slots=True)
+class _Layout:
+    """How dicts with the same keys, in the same order, are read."""
+
+    values: Callable[[Any], Any]
+    pack_into: Callable[..., None]  # It fills an array faster than NumPy does from a list.
+    batch: Batch  # Of one row, which each dict writes over.
 
 
 class RowRunner:
@@ -25,42 +36,44 @@ class RowRunner:
         self._makers = spec.cell_makers()
         self._is_plain = not (spec.derives_fields or spec.nested_names or spec.group_by or spec.holds_rows)
         self._is_plain &= not pipeline.task.learner.reads_text
-        self._layouts: dict[tuple[Any, ...], tuple[Callable[[Any], Any], Batch]] = {}
+        self._layouts: dict[tuple[Any, ...], _Layout] = {}
         self.changes: list[dict[str, Any]] = []
 
     def run(self, x: Mapping[Any, Any], y: Any, use: Use) -> Any:
         """The answer, which the next call may write over. A bad row raises."""
         pipeline, layout = self._pipeline, self._layouts.get(tuple(x)) if type(x) is dict else None
-        if not layout or not self._read(x, y, *layout) or (rows := pipeline.schema.encode_one(layout[1], use)) is None:
+        rows = pipeline.schema.encode_one(layout.batch, use) if layout and self._read(x, y, layout) else None
+        if rows is None:
             return self._run_as_batch(x, y, use)
         task = pipeline.task
         if pipeline.transforms.active:
             rows = pipeline.transforms.apply(rows, use)
-        if use is Use.QUERY:
+        if use is QUERY:
             return task.predict(rows, task.one_answer)
         answers, events = task.process(rows, task.one_answer)
+        self.changes = []
         if events:
             pipeline.number_events(outcome := Outcome(changes=events))
-            events = outcome.changes
-        self.changes = [fields for _, fields in events]
+            self.changes = [fields for _, fields in outcome.changes]
         pipeline.rows += 1
         return answers
 
-    def _read(self, x: Any, y: Any, values: Callable[[Any], Any], batch: Batch) -> bool:
-        makers = self._makers
+    def _read(self, x: Any, y: Any, layout: _Layout) -> bool:
+        makers, batch = self._makers, layout.batch
         try:
-            batch.cells[:] = [value if type(value) is float else makers[type(value)](value) for value in values(x)]
+            cells = [value if type(value) is float else makers[type(value)](value) for value in layout.values(x)]
         except (NestedValue, OverflowError, BadRecordError):
             return False
+        layout.pack_into(batch.cells, 0, *cells)
         batch.labels[0] = makers.label_cell(y)
         return True
 
     def _run_as_batch(self, x: Any, y: Any, use: Use) -> Any:
         pipeline, batch = self._pipeline, self._records.read([x], [y])
-        outcome = pipeline.predict(batch) if use is Use.QUERY else pipeline.process(batch, strict=True)
+        outcome = pipeline.predict(batch) if use is QUERY else pipeline.process(batch, strict=True)
         if outcome.rejected:
             raise outcome.rejected[0][1]
-        if use is Use.QUERY:
+        if use is QUERY:
             self._check_query(x)
         else:
             self.changes = [fields for _, fields in outcome.changes]
@@ -70,5 +83,5 @@ class RowRunner:
             layout = self._records.layout_for(keys)
             cells, label = np.empty(len(layout.names)), np.empty(1)
             batch = Batch(cells, layout.columns, SAME_COLUMNS, label, {}, lambda _: {}, lambda _: None)
-            self._layouts[keys] = layout.values, batch
+            self._layouts[keys] = _Layout(layout.values, struct.Struct(f"{len(cells)}d").pack_into, batch)
         return outcome.answers[0][1]

@@ -88,20 +88,9 @@ class AutoClassifier(Blend, ClassLearner):
         for_trees = spare - fallback_bytes(self.fallback) - 8 * n_columns * window
         self._forest.max_bytes, self._tree.max_bytes = 2 * for_trees / 3, for_trees / 3
 
-    def run_late(self, rows: Floats, truths: Ints, outputs: Floats, memos: Floats) -> None:
-        start, own = self.panel.memo_width, (self.pools, self.order, self.fallback)
-        for block, said in self.panel.consult(rows, truths, memos):
-            mix(
-                *own,
-                said,
-                self._opinions,
-                rows[block],
-                truths[block],
-                self.label_ages[block],
-                outputs[block],
-                memos[block],
-                start,
-            )
+    def _run_block(self, rows: Floats, truths: Ints, ages: Ints, outputs: Floats, memos: Floats) -> None:
+        said, start = self.panel.consult(rows, truths, memos), self.panel.memo_width
+        mix(self.pools, self.order, self.fallback, said, self._opinions, rows, truths, ages, outputs, memos, start)
 
     def describe(self, names: Names) -> dict[str, Any]:
         """An expert's two weights in a class's score, and the share of the answer that it gives alone."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta
 
-from tideturn.learners.base import Arrays, Floats, Names, RegressionLearner, Settings, Shape
+from tideturn.learners.base import Arrays, Floats, Ints, Names, RegressionLearner, Settings, Shape
 from tideturn.learners.blend.curves import Curves
 from tideturn.learners.blend.experts import Blend, Member, Memories, Panel
 from tideturn.learners.blend.stacking import ORDER_EXPERTS, expert_weights, new_stack, stack_rows, stack_state
@@ -49,31 +49,30 @@ class _Linear(Member):
 
     learner: LinearRegressor
 
-    def make_room(self, width: int) -> None:
-        super().make_room(width)
-        self._experts, self.shifts = np.zeros((len(self._outputs), N_EXPERTS)), np.zeros(len(self._outputs))
+    def make_room(self, n_rows: int, width: int) -> None:
+        super().make_room(n_rows, width)
+        self._experts, self.shifts = np.zeros((n_rows, N_EXPERTS)), np.zeros(n_rows)
 
-    def consult(self, rows: Floats, truths: Floats, memos: Floats) -> Floats:
-        outputs = self._outputs[: len(rows)]
-        self.learner.run_experts(rows, truths, outputs, self._experts, memos)
-        _note_shifts(outputs, self._experts, self.learner.steady_expert, self.shifts)
-        self.latest: Floats = outputs.reshape(len(rows), 1, 1)
-        return self.latest
+    def consult(self, rows: Floats, truths: Floats, memos: Floats) -> None:
+        self.learner.run_experts(rows, truths, self._outputs, self._experts, memos)
+        _note_shifts(self._outputs, self._experts, self.learner.steady_expert, self.shifts)
 
 
 class _Stage(Member):
     """A learner of what the stage before it gets wrong. Its opinion is that stage's plus its own."""
 
-    def __init__(self, name: str, learner: RegressionLearner, before: "_Linear | _Stage") -> None:
+    def __init__(self, name: str, learner: RegressionLearner, before: Member) -> None:
         super().__init__(name, learner)
         self._before, self.scales = before, new_scales(1)
 
-    def consult(self, rows: Floats, truths: Floats, memos: Floats) -> Floats:
-        base, errors = self._before.latest, np.empty(len(rows))
-        _screen(self.scales, truths, base, errors)
-        self.latest: Floats = super().consult(rows, errors, memos)
-        _add(base, self.latest)
-        return self.latest
+    def make_room(self, n_rows: int, width: int) -> None:
+        super().make_room(n_rows, width)
+        self._errors = np.zeros(n_rows)
+
+    def consult(self, rows: Floats, truths: Floats, memos: Floats) -> None:
+        _screen(self.scales, truths, self._before.opinions, self._errors)
+        super().consult(rows, self._errors, memos)
+        _add(self._before.opinions, self.opinions)
 
 
 class AutoRegressor(Blend, RegressionLearner):
@@ -102,11 +101,10 @@ class AutoRegressor(Blend, RegressionLearner):
         self.shape = shape
         self.panel.reshape(shape, 1)
 
-    def run_late(self, rows: Floats, truths: Floats, outputs: Floats, memos: Floats) -> None:
-        start, stages = self.panel.memo_width, (self._corrected, 1 + len(self._corrections), self._linear.shifts)
-        for block, said in self.panel.consult(rows, truths, memos):
-            ages = self.label_ages[block]
-            stack_rows(self.stack, said, *stages, ages, truths[block], outputs[block], memos[block], start)
+    def _run_block(self, rows: Floats, truths: Floats, ages: Ints, outputs: Floats, memos: Floats) -> None:
+        said, start = self.panel.consult(rows, truths, memos), self.panel.memo_width
+        n_stages, shifts = 1 + len(self._corrections), self._linear.shifts
+        stack_rows(self.stack, said, self._corrected, n_stages, shifts, ages, truths, outputs, memos, start)
 
     def describe(self, names: Names) -> dict[str, Any]:
         judged = self.stack.scales[COUNT, 0] > 1

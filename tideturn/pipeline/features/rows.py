@@ -16,6 +16,10 @@ class Use(enum.Enum):
     LEARN = enum.auto()
 
 
+# For code that runs on every call of `learn_one`, since Python 3.11 is slow to look up the member of an enum.
+QUERY, FROZEN, LEARN = Use.QUERY, Use.FROZEN, Use.LEARN
+
+
 class Rows(NamedTuple):
     features: Floats  # [row, feature]
     labels: Ints  # A class, or UNLABELLED; for regression, 0 where there is a target.

@@ -37,7 +37,7 @@ from tideturn.pipeline.features.encoding import (
     encode_rows,
     key_of,
 )
-from tideturn.pipeline.features.rows import Rows, Use
+from tideturn.pipeline.features.rows import LEARN, QUERY, Rows, Use
 from tideturn.pipeline.input.batch import Batch, name_keys
 from tideturn.pipeline.input.cells import LARGEST_EXACT, as_json_value
 from tideturn.pipeline.input.labels import doubt_about, label_fault, missing_numbers
@@ -128,8 +128,8 @@ class Schema:
             batch.labels,
             first,
             stop,
-            use is not Use.QUERY,
-            use is Use.LEARN,
+            use is not QUERY,
+            use is LEARN,
             self.has_numeric_target,
             self._fields,
             self._dictionaries,
