@@ -15,6 +15,7 @@ from tideturn.pipeline.input.cells import NestedValue
 from tideturn.pipeline.input.records import RecordReader
 
 _MAX_LAYOUTS = 1000
+_are_floats = frozenset({float}).issuperset
 
 
 @dataclass(slots=True)
@@ -59,13 +60,14 @@ class RowRunner:
         return answers
 
     def _read(self, x: Any, y: Any, layout: _Layout) -> bool:
-        makers, batch = self._makers, layout.batch
-        try:
-            cells = [value if type(value) is float else makers[type(value)](value) for value in layout.values(x)]
-        except (NestedValue, OverflowError, BadRecordError):
-            return False
+        makers, batch, cells = self._makers, layout.batch, layout.values(x)
+        if not _are_floats(map(type, cells)):
+            try:
+                cells = [value if type(value) is float else makers[type(value)](value) for value in cells]
+            except (NestedValue, OverflowError, BadRecordError):
+                return False
         layout.pack_into(batch.cells, 0, *cells)
-        batch.labels[0] = makers.label_cell(y)
+        batch.labels[0] = np.nan if y is None else makers.label_cell(y)
         return True
 
     def _run_as_batch(self, x: Any, y: Any, use: Use) -> Any:

@@ -77,6 +77,7 @@ class Panel:
         self.members = members
         self.experts = [expert for member in members for expert in member.experts]
         self.memo_width = sum(member.memo_width for member in members)
+        self._expert_spans = _spans([len(member.experts) for member in members])
         self._memo_spans = _spans([member.memo_width for member in members])
 
     def reshape(self, shape: Shape, width: int) -> None:
@@ -97,14 +98,17 @@ class Panel:
         else:
             for member in self.members:
                 member.consult(rows, truths, NO_MEMOS)
-        return np.concatenate(self._opinions, 1, self._said)
+        for place, opinions in self._places:
+            place[...] = opinions
+        return self._said
 
     def _make_room(self, n_rows: int, width: int) -> None:
         """The arrays fit the block exactly, since slicing larger ones would take as long as a single row's work."""
         for member in self.members:
             member.make_room(n_rows, width)
-        self._opinions = [member.opinions for member in self.members]
         self._said = np.zeros((n_rows, len(self.experts), width))
+        spans = zip(self.members, self._expert_spans, strict=True)
+        self._places = [(self._said[:, span], member.opinions) for member, span in spans]
 
     def state(self) -> Arrays:
         return {f"{m.name}.{name}": array for m in self.members for name, array in m.learner.state().items()}
