@@ -9,7 +9,7 @@ from tideturn.learners.arithmetic import argmax
 from tideturn.learners.base import UNLABELLED, Floats, Ints, Records
 from tideturn.learners.binning import MISSING, Bins, Codes, bin_row
 from tideturn.learners.binning import observe as observe_values
-from tideturn.learners.compiling import entry_kernel, kernel, row_kernel
+from tideturn.learners.compiling import entry_kernel, kernel
 from tideturn.learners.detector import observe as observe_error
 from tideturn.learners.rules.links import ROOT
 from tideturn.learners.rules.rec_tree import CLASS_COLUMN, Window, insert_record, remove_record
@@ -26,6 +26,7 @@ _TRUST_RATE = 0.01
 _BOOST_ROWS = 200.0  # Votes move faster for about this long after the start and after a change,
 _BOOST = 16.0  # by up to this many times their usual rate.
 
+# It is stored, so it must have no padding: NumPy leaves those bytes of a copy as it finds them.
 HEADER = np.dtype(
     [
         ("min_support", "f8"),
@@ -38,8 +39,7 @@ HEADER = np.dtype(
         ("credit", "i8"),  # Search work that is earned and not yet spent.
         ("per_class", "?"),
         ("weighted", "?"),
-    ],
-    align=True,
+    ]
 )
 
 
@@ -55,7 +55,7 @@ class Model(NamedTuple):
     votes: Floats  # and their probabilities.
 
 
-@row_kernel(usual=(1, 0))
+@entry_kernel
 def run_rows(model: Model, rows: Floats, labels: Ints, probabilities: Floats, first: int) -> tuple[int, int]:
     """Returns how many rows are done, and what Python must see to before the next."""
     header, rules, search = model.header[0], model.rules, model.search
