@@ -43,9 +43,13 @@ class Stages(Scale):
             time.sleep(3)  # Its other partitions open too.
             yield psutil.Process(child.pid), log
 
-    def follow(self, topic):
+    def follow(self, topic, from_end=False):
         reader = Consumer({"bootstrap.servers": self.broker, "group.id": "bench", "fetch.queue.backoff.ms": 10})
-        reader.assign([TopicPartition(topic, partition, 0) for partition in range(self.n_partitions)])
+        places = [TopicPartition(topic, partition) for partition in range(self.n_partitions)]
+        starts = [reader.get_watermark_offsets(place)[from_end] for place in places]
+        reader.assign([TopicPartition(topic, partition, start) for partition, start in enumerate(starts)])
+        if from_end:
+            reader.poll(1)  # It connects before anything is timed.
         return contextlib.closing(reader)
 
     def wait_until_scored(self, n_rows):
@@ -83,9 +87,10 @@ class Stages(Scale):
                 rates.append(n_rows / self.cost_of(process, backlog, n_rows))
         print(f"inline labels {rates[0]:,.0f} rows per CPU second; late {rates[1]:,.0f}, or {rates[1] / rates[0]:.2f}")
 
-    def flow(self, rate=5000, seconds=20):
+    def flow(self, seconds, first_id, rate=5000):
         """The median and 99th percentile of the predictions' latency in milliseconds, while labels follow the rows."""
-        rows, labels, sent_at, latencies = self.unlabelled(10**9), self.late_labels(10**9), [], []
+        rows, labels = (itertools.islice(each(10**9), first_id, None) for each in (self.unlabelled, self.late_labels))
+        sent_at, latencies = {}, []
 
         def produce():
             started = time.monotonic()
@@ -93,27 +98,25 @@ class Stages(Scale):
                 if n % 10 == 0:
                     time.sleep(max(0, started + n / rate - time.monotonic()))
                     self.producer.poll(0)
-                sent_at.append(time.monotonic())
+                sent_at[first_id + n] = time.monotonic()
                 self.producer.produce(self.name, row, partition=n % self.n_partitions)
                 if n >= _DELAY_ROWS:
                     self.producer.produce(f"{self.name}-labels", next(labels))
 
-        with self.follow(f"{self.name}.predictions") as reader:
+        with self.follow(f"{self.name}.predictions", from_end=True) as reader:
             (sender := threading.Thread(target=produce)).start()
             while len(latencies) < rate * seconds:
-                if message := reader.poll(1):
-                    latencies.append(time.monotonic() - sent_at[int(message.value()[6:].partition(b",")[0])])
+                if (message := reader.poll(1)) and (n := int(message.value()[6:].partition(b",")[0])) in sent_at:
+                    latencies.append(time.monotonic() - sent_at[n])
             sender.join()
-        # The first quarter is left out, since the broker's own code is still being compiled then.
-        return "median {:.0f} ms, 99% {:.0f} ms".format(
-            *np.percentile(latencies[len(latencies) // 4 :], [50, 99]) * 1000
-        )
+        return "median {:.0f} ms, 99% {:.0f} ms".format(*np.percentile(latencies, [50, 99]) * 1000)
 
     def latency(self, _):
         for subject, options in (("all stages", ()), ("no joiner", ("--stage", "model", "--stage", "labels"))):
             self.configure('learner = "vfdt"', is_late=True)
             with self.started(*options):
-                print(f"late labels at 5,000 rows a second, {subject}: {self.flow()}")
+                self.flow(10, 0)  # The broker's own code is compiled meanwhile.
+                print(f"late labels at 5,000 rows a second, {subject}: {self.flow(30, 100_000)}")
 
     def sharing(self, n_rows):
         n_rows //= 4

@@ -13,7 +13,7 @@ from tideturn.devkafka.broker import HOST, free_port, local_broker
 from tideturn.generators import Stream
 from tideturn.learners.registry import LEARNERS
 from tideturn.pipeline.spec import resolve
-from tideturn.pipeline.warm_up import warm_up
+from tideturn.stages.warm_up import warm_up
 
 RECORDS = messy_stream(7, 40_000)
 

@@ -281,7 +281,7 @@ class Session:
             self._lag_shown_for = -1  # So that the scores are shown within a second, even if no more input comes.
         if checkpoint:
             if self._store_log:
-                self._store_log.confirm(commit)
+                await self._store_log.confirm(commit)
             async with asyncio.timeout(KAFKA_SECONDS):
                 await self._checkpoints.confirm()
             self._checkpointed_at, self._must_checkpoint = time.monotonic(), False

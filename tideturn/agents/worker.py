@@ -22,7 +22,7 @@ from tideturn.agents.monitoring.status import StageStatus
 from tideturn.agents.upgrade import upgrade
 from tideturn.config import PipelineConfig
 from tideturn.errors import ConfigError, CrashError, InputLostError, StateError, TideturnError
-from tideturn.pipeline.warm_up import warm_up
+from tideturn.stages.warm_up import warm_up
 
 log = logging.getLogger(__name__)
 

@@ -112,7 +112,7 @@ def compile_learners(config: Annotated[Path | None, Argument(help="Only this con
     from tideturn.config import load_config
     from tideturn.learners.registry import LEARNERS
     from tideturn.pipeline.spec import resolve
-    from tideturn.pipeline.warm_up import warm_up
+    from tideturn.stages.warm_up import warm_up
 
     every = (resolve({"task": task, "learner": name}) for task, names in LEARNERS.items() for name in names)
     for spec in [pipeline.spec for pipeline in load_config(config).values()] if config else every:

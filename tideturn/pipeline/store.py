@@ -1,6 +1,6 @@
 """Where a partition keeps state that may be too large for memory: pending rows, groups' models, and the join."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -8,9 +8,11 @@ import msgspec
 import numpy as np
 
 from tideturn.learners.base import Arrays
+from tideturn.pipeline.pace import finished
 
 FLUSH_BYTES = 48 << 20
 _ENTRY_OVERHEAD = 100
+_CHANGES_PER_STEP = 2000
 _VERSION_KEY = b"\0version"
 
 
@@ -91,6 +93,8 @@ class DiskStore(Store):
         tables.set_block_cache(rocksdict.Cache(8 << 20))
         self._options.set_block_based_table_factory(tables)
         self._options.set_write_buffer_size(16 << 20)
+        self._options.set_memtable_prefix_bloom_ratio(0.1)
+        self._options.set_memtable_whole_key_filtering(True)
         self._options.set_compression_type(rocksdict.DBCompressionType.lz4())
         folder.mkdir(parents=True, exist_ok=True)
         self._disk = rocksdict.Rdict(self._folder, self._options)
@@ -124,13 +128,19 @@ class DiskStore(Store):
         return {}
 
     def flush(self, version: str = "") -> None:
-        """Write the changes and the version in one step."""
-        batch = self._rocksdict.WriteBatch(raw_mode=True)
-        for key, value in self.changes.items():
-            if value is None:
-                batch.delete(key)
-            else:
-                batch.put(key, value)
+        finished(self.flush_in_steps(version))
+
+    def flush_in_steps(self, version: str = "") -> Generator[None, None, None]:
+        """The changes and the version reach the disk together. The store must not be changed meanwhile."""
+        # RocksDB takes keys three times as fast if they are in order.
+        batch, keys = self._rocksdict.WriteBatch(raw_mode=True), sorted(self.changes)
+        for first in range(0, len(keys), _CHANGES_PER_STEP):
+            for key in keys[first : first + _CHANGES_PER_STEP]:
+                if (value := self.changes[key]) is None:
+                    batch.delete(key)
+                else:
+                    batch.put(key, value)
+            yield
         batch.put(_VERSION_KEY, version.encode())
         self._disk.write(batch)
         self.changes, self._stored, self._changed_bytes = {}, set(), 0

@@ -14,7 +14,7 @@ from tideturn.formats.decoder import Decoded
 from tideturn.pipeline.core import Outcome, Pipeline
 from tideturn.pipeline.input.cells import is_nothing
 from tideturn.pipeline.input.columns import ColumnReader
-from tideturn.pipeline.input.decoding import decode
+from tideturn.pipeline.input.decoding import decode_all
 from tideturn.pipeline.messages import encode_lines, event_message, prediction_messages
 from tideturn.pipeline.spec import Spec
 from tideturn.stages.labels import JoinFields, picked, rejection_of
@@ -73,6 +73,7 @@ class ModelStage:
         spec = pipeline.spec
         self.pipeline, self._partition, self._epoch = pipeline, partition, epoch
         self._fields = JoinFields(spec)
+        self._are_roles = set(spec.roles).issuperset
         self._labels = ColumnReader(Spec(missing_values=spec.missing_values, decimal=spec.decimal))
         self.n_with_id = self.n_without_id = 0  # Of the rows that were to wait for a label, since this was made.
         self._lost_rows = lost_rows
@@ -149,7 +150,8 @@ class ModelStage:
         labelled = [row for row, label in enumerate(labels) if label is not None and ids[row]]
         candidates = [row for row in labelled if row not in batch.unreadable]
         if values:
-            return [row for row in candidates if not _has_feature(spec, decode(values[row]))]
+            records = zip(candidates, decode_all(picked(values, candidates)), strict=True)
+            return [row for row, record in records if self._are_roles(record) or not _has_feature(spec, record)]
         return [row for row in candidates if not _has_value(spec, batch.features_of(row))]
 
 

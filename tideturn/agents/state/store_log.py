@@ -9,7 +9,7 @@ from aiokafka import TopicPartition
 
 from tideturn.agents.kafka.clients import offset_range, read_range
 from tideturn.agents.kafka.transactions import Send, Transactions
-from tideturn.agents.turns import give_way
+from tideturn.agents.turns import SHORT_TURN_SECONDS, give_way, in_turns
 from tideturn.pipeline.store import DiskStore
 from tideturn.topics import Commit
 
@@ -42,7 +42,7 @@ class StoreLog:
                 self.store.flush()
                 on_progress()
                 await give_way()
-        self.confirm(commit)
+        await self.confirm(commit)
 
     async def write_changes(self, transactions: Transactions) -> None:
         changes = chain(
@@ -51,16 +51,16 @@ class StoreLog:
         )
         while part := list(islice(changes, _RECORDS_PER_STEP)):
             await transactions.write(Send(*self._log, *zip(*part, strict=True)))
-            await give_way()
+            await give_way(SHORT_TURN_SECONDS)
         self._outdated.clear()
 
     async def write_early(self, transactions: Transactions) -> None:
         """For a checkpoint too large for memory. Until it is committed, the disk then counts as that of none."""
         await self.write_changes(transactions)
-        self.store.flush()
+        await in_turns(self.store.flush_in_steps())
 
-    def confirm(self, commit: Commit) -> None:
-        self.store.flush(_version(commit))
+    async def confirm(self, commit: Commit) -> None:
+        await in_turns(self.store.flush_in_steps(_version(commit)), SHORT_TURN_SECONDS)
 
 
 def _version(commit: Commit) -> str:
