@@ -151,15 +151,16 @@ class Scale(Bench):
         print(f"  its state is {described['partitions'][0]['state_bytes'] / 1e6:.0f} MB")
 
 
-def main():
-    parser = stream_parser(__doc__)
-    parser.add_argument("measures", nargs="*", default=["bundles", "partitions", "takeover", "waiting"])
+def run(kind, description, measures):
+    """The measures that the command line names, on a broker of their own."""
+    parser = stream_parser(description)
+    parser.add_argument("measures", nargs="*", default=measures)
     parser.add_argument("--rows", type=int, default=1_000_000, help="every size is in proportion to this")
     arguments = parser.parse_args()
     frame, labels = load("electricity" if arguments.data else "hyperplane", arguments.data)
     records, port = frame.assign(label=labels.astype(str)).to_dict("records"), free_port()
     with tempfile.TemporaryDirectory() as folder, local_broker(port, Path(folder, "kafka")):
-        bench = Scale(f"{HOST}:{port}", Path(folder), [json.dumps(row).encode() for row in records], "vfdt")
+        bench = kind(f"{HOST}:{port}", Path(folder), [json.dumps(row).encode() for row in records], "vfdt")
         bench.records = records
         for measure in arguments.measures:
             getattr(bench, measure)(arguments.rows)
@@ -167,4 +168,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run(Scale, __doc__, ["bundles", "partitions", "takeover", "waiting"])

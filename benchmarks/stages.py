@@ -4,20 +4,16 @@ import contextlib
 import itertools
 import json
 import sys
-import tempfile
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
 from confluent_kafka import Consumer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 
-from benchmarks.scale import Scale
-from benchmarks.streams import load, stream_parser
+from benchmarks.scale import Scale, run
 from benchmarks.topics import cpu_seconds, peak_megabytes, read
-from tideturn.devkafka.broker import HOST, free_port, local_broker
 from tideturn.devkafka.children import tethered
 
 _DELAY_ROWS = 1000
@@ -148,20 +144,5 @@ class Stages(Scale):
             print(f"{n_keys:,} keys in turn, {learner}: {rate:,.0f} rows per CPU second, peak {peak:.0f} MB")
 
 
-def main():
-    parser = stream_parser(__doc__)
-    parser.add_argument("measures", nargs="*", default=["late", "latency", "sharing", "keys"])
-    parser.add_argument("--rows", type=int, default=1_000_000, help="every size is in proportion to this")
-    arguments = parser.parse_args()
-    frame, labels = load("electricity" if arguments.data else "hyperplane", arguments.data)
-    port = free_port()
-    with tempfile.TemporaryDirectory() as folder, local_broker(port, Path(folder, "kafka")):
-        bench = Stages(f"{HOST}:{port}", Path(folder), [], "vfdt")
-        bench.records = frame.assign(label=labels.astype(str)).to_dict("records")
-        for measure in arguments.measures:
-            getattr(bench, measure)(arguments.rows)
-            sys.stdout.flush()
-
-
 if __name__ == "__main__":
-    main()
+    run(Stages, __doc__, ["late", "latency", "sharing", "keys"])

@@ -100,4 +100,4 @@ class LabelFeed:
 
 def _spread(values: Floats, has_value: NDArray[np.bool_]) -> Floats:
     """Each place that has no value gets the one before it, or the first."""
-    return values.take(np.maximum(has_value.cumsum() - 1, 0))
+    return np.asarray(values[np.maximum(has_value.cumsum() - 1, 0)])
