@@ -141,6 +141,7 @@ class Model(Compatible):
     def __setstate__(self, state: State) -> None:
         # A pickle runs what code it likes anyway, so its learner counts as named.
         learner = msgspec.convert(state.metadata["spec"], Spec).learner
+        state = copy.deepcopy(state)  # joblib may hand over read-only maps of a file, and a model writes to its arrays.
         self._adopt_stored(Pipeline.restore(state, {"learner": learner}), state)
 
     def _adopt_stored(self, pipeline: Pipeline, state: State) -> None:
