@@ -108,6 +108,8 @@ def test_every_panel_has_data_and_promql_agrees_with_the_predictions(stack):
 
     feeder = stack.start("feeder", "feeder.log")
     orders = [{"id": n, "x": n % 7} for n in range(100)] + [{"id": n, "label": n % 2} for n in range(50)]
+    # A rate sees a rise only if the counter was sampled before it, at one of the query's steps of 5 s.
+    wait_for(lambda: stack.query("tideturn_rejected_rows_total{pipeline='late', stage='model'} offset 6s"))
     site.send([*orders, b"{broken"], topic="orders")
     missing = set(every_query())
 

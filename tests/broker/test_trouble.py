@@ -13,7 +13,8 @@ from confluent_kafka.admin import ConfigResource
 from tests.broker.site import wait_for
 from tests.broker.test_metrics import fetch, samples
 from tests.kit import command, encoded, messy_stream
-from tideturn.agents.kafka.clients import ensure_topics, open_admin
+from tideturn.agents.kafka.admin import ensure_topics
+from tideturn.agents.kafka.clients import open_admin
 from tideturn.devkafka.broker import free_port
 from tideturn.security import Broker
 

@@ -204,10 +204,10 @@ def test_a_conflicting_config_stops_only_its_own_pipeline_and_an_absent_target_i
     worker = site.start()
     site.wait_until_caught_up()
     worker.stop()
-    site.add_pipeline(site.name, ignore=["x"])
+    site.add_pipeline(site.name, learner="sea")
     site.add_pipeline(f"{site.name}-b", target="lable")
     worker = site.start()
-    worker.wait_for_log("ignore is set to")
+    worker.wait_for_log("learner is set to")
     worker.wait_for_log("no record has had the target 'lable'")
     assert worker.poll() is None
 
