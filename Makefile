@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-suite test-bounds
+.PHONY: install demo lint test test-bounds
 
 install: .venv/dev-installed
 
@@ -14,17 +14,14 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The broker's tests spend much time waiting, which the second run puts to use.
 test: lint
-	$(MAKE) --jobs 2 test-suite test-bounds
-
-test-suite: install
 	$(BIN)/pytest -q -n 3 --dist loadgroup
+	$(MAKE) test-bounds
 
 # Kernels check neither their indices nor their types unless told to. Unoptimised, they compile in less time, although
 # Numba then warns that it cannot cache many of them.
 test-bounds: install
-	NUMBA_BOUNDSCHECK=1 NUMBA_OPT=0 nice $(BIN)/pytest -q -W 'ignore:Cannot cache compiled function' \
+	NUMBA_BOUNDSCHECK=1 NUMBA_OPT=0 $(BIN)/pytest -q -n 2 --dist loadgroup -W 'ignore:Cannot cache compiled function' \
 		tests/learners/test_kernels.py
 
 .venv/%-installed: pyproject.toml

@@ -70,6 +70,7 @@ class PipelineApp:
         config = self.config = status.config
         self._status, self._watch = status, watch
         self._partitions: dict[int, Partition] = {}
+        self._closing: list[Partition] = []
         app = self._app = _new_faust_app(config, data_dir)
         raw: dict[str, Any] = {
             "key_type": bytes,
@@ -129,6 +130,10 @@ class PipelineApp:
             await asyncio.sleep(0.5 if ready else 0.05)
 
     async def _open_partitions(self) -> None:
+        # A rebalance can end before a revoked partition has closed, and it holds its store's lock until then.
+        self._closing = [partition for partition in self._closing if not partition.task.done()]
+        if self._closing:
+            return
         topics, assignment = self.config.topics, self._app.consumer.assignment()
         inputs, changelogs = (
             {tp.partition for tp in assignment if tp.topic == t} for t in (topics.input, topics.changelog)
@@ -148,6 +153,7 @@ class PipelineApp:
 
     async def _close_partitions(self) -> None:
         closing, self._partitions = self._partitions, {}
+        self._closing += closing.values()
         self._status.partitions, self._status.is_assigned = [], False
         await asyncio.gather(*(partition.close(_CLOSE_SECONDS) for partition in closing.values()))
 
