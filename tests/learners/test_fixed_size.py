@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from tideturn.learners.base import NO_MEMOS, UNLABELLED, Shape
-from tideturn.learners.registry import LEARNERS, create_learner, learner_type
+from tideturn.learners.registry import LEARNERS, create_group_learner, group_learner_type
 
 N_MODELS, N_ROWS = 5, 2000
 CASES = [
     (task, name, {})
     for task in ("classification", "regression")
     for name in LEARNERS[task]
-    if learner_type(task, name).has_fixed_size
+    if group_learner_type(task, name).has_fixed_size
 ] + [
     ("regression", "linear", {"max_rls_inputs": 0}),
     ("regression", "linear", {"intercept": False, "l1": 0.01}),
@@ -21,7 +21,7 @@ CASES = [
 
 
 def shaped(task, name, settings, *shapes):
-    learner = create_learner(task, name, settings)
+    learner = create_group_learner(task, name, settings)
     for shape in shapes:
         learner.reshape(shape)
     return learner
