@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 REJECTION_CODES = (
     *("invalid_json", "invalid_avro", "not_an_object", "ragged_row", "too_large", "too_deep", "duplicate_field"),
-    *("not_a_number", "out_of_range", "unsupported_value", "bad_time", "too_many_features", "too_many_classes"),
+    *("not_a_number", "out_of_range", "unsupported_value", "bad_time", "bad_weight", "too_many_classes"),
     *("continuous_target", "missing_group", "missing_id", "missing_label"),
 )
 

@@ -60,9 +60,9 @@ class Classifier(Model):
             parts = [answers.outputs[:, order] for answers in self._predict_many(X)]
         return np.concatenate([np.empty((0, len(order))), *parts])
 
-    def test_then_train(self, X: Any, y: Any) -> NDArray[Any]:
+    def test_then_train(self, X: Any, y: Any, sample_weight: Any = None) -> NDArray[Any]:
         """Each row's prediction, made before it was learned. A new model's first is None."""
-        return self._labels(self._learn_many(X, y))
+        return self._labels(self._learn_many(X, y, sample_weight))
 
     def score(self, X: Any, y: Any) -> float:
         """Accuracy, over the rows that have a label. Labels are compared as the model compares them."""
@@ -113,9 +113,9 @@ class Regressor(Model):
     def predict(self, X: Any) -> NDArray[np.float64]:
         return _joined((answers.outputs[:, 0] for answers in self._predict_many(X)), np.float64)
 
-    def test_then_train(self, X: Any, y: Any) -> NDArray[np.float64]:
+    def test_then_train(self, X: Any, y: Any, sample_weight: Any = None) -> NDArray[np.float64]:
         """Each row's prediction, made before it was learned. A new model's first is NaN."""
-        return _joined((answers.outputs[:, 0] for answers in self._learn_many(X, y)), np.float64)
+        return _joined((answers.outputs[:, 0] for answers in self._learn_many(X, y, sample_weight)), np.float64)
 
     def score(self, X: Any, y: Any) -> float:
         """R²."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from tideturn.api.tables import Table
 from tideturn.errors import DataError
 from tideturn.pipeline.core import Pipeline
+from tideturn.pipeline.features.fields import field_of_column
 
 _NAMES_SHOWN = 5
 
@@ -57,7 +58,9 @@ def _sources(pipeline: Pipeline) -> list[str]:
     """The fields of the input that the features come from."""
     spec = pipeline.spec
     deriving, lags = {spec.time, *spec.features}, spec.lag_fields
-    features = [name for name in pipeline.schema.features if name not in lags and pipeline.schema.is_read(name)]
+    features = [
+        field_of_column(name) for name in pipeline.schema.features if name not in lags and pipeline.schema.is_read(name)
+    ]
     sources = [stem if (stem := name.rpartition(":")[0]) in deriving else name for name in features]
     return list(dict.fromkeys(sources))
 

@@ -23,6 +23,7 @@ from tideturn.pipeline.input.times import FormatSurvey
 from tideturn.pipeline.one_row import RowRunner
 from tideturn.pipeline.spec import Spec, resolve
 from tideturn.pipeline.state import State, write_model_file
+from tideturn.pipeline.weights import read_weights
 
 _ROWS_PER_BATCH = 16_384
 _KEYS_CHECKED = 100  # Of a list of dicts, this many rows' keys are compared with the model's fields.
@@ -81,18 +82,19 @@ class Model(Compatible):
             raise AttributeError("feature_names_in_ is known once the model has learned from a data frame")
         return np.array(self._columns, object)
 
-    def learn_one(self, x: Mapping[Any, Any], y: Any = None) -> None:
+    def learn_one(self, x: Mapping[Any, Any], y: Any = None, w: float | None = None) -> None:
+        """`w` is the row's weight."""
         with self._lock:
             if self._label_age:
                 self._label_age.end_queries()
-            self._rows.run(x, y, self._pipeline.stream_use)
+            self._rows.run(x, y, self._pipeline.stream_use, w if w is None else self._weights([w], 1)[0])
 
-    def partial_fit(self, X: Any, y: Any = None, classes: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any = None, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learn the rows in order. `classes` is scikit-learn's argument, and is not needed."""
-        self._learn_many(X, y)
+        self._learn_many(X, y, sample_weight)
         return self
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Forget all, and learn the rows as a batch, in which none is later than another.
 
         With `lags`, `horizon` or `label_delay`, the rows are a series, and keep their order.
@@ -105,9 +107,13 @@ class Model(Compatible):
                 shape = (len(table), len(table.names or ()))
                 what = "feature" if len(table) else "sample"
                 raise DataError(f"X has 0 {what}(s) (shape={shape}) while a minimum of 1 is required.")
+            weights = self._weights(sample_weight, len(table))
+            if weights is not None and not weights.any():
+                raise DataError("Sample weights must contain at least one non-zero number.")
+            order = None if is_series else np.random.default_rng(0).permutation(len(table))
             self._adopt(Pipeline(spec))
             try:
-                self._learn_table(table, y, None if is_series else np.random.default_rng(0).permutation(len(table)))
+                self._learn_table(table, y, order, weights)
                 if self._supervised and not is_series and not self._pipeline.task.labelled:
                     raise DataError("Input y contains NaN or another missing value in every row: it has no labels")
             except Exception:
@@ -165,12 +171,26 @@ class Model(Compatible):
         if self._columns is not None:
             check_keys(x.keys(), self._pipeline, type(self).__name__)
 
-    def _learn_many(self, X: Any, y: Any) -> list[Any]:
+    def _weights(self, given: Any, n_rows: int) -> Any:
+        if given is None:
+            return None
+        if not self._supervised:
+            raise ConfigError("row weights are for classification and regression")
+        values, faults = np.asarray(given), dict[int, BadRecordError]()
+        if values.shape not in ((n_rows,), ()):
+            raise DataError(f"sample_weight has the shape {values.shape}, but X has {n_rows} rows")
+        weights = read_weights(np.broadcast_to(values, n_rows).tolist(), self._pipeline.spec.cell_makers(), faults)
+        for row, fault in faults.items():
+            raise BadRecordError(fault.code, f"row {row}: {fault}")
+        return weights
+
+    def _learn_many(self, X: Any, y: Any, sample_weight: Any = None) -> list[Any]:
         """The answers, which were made before each row was learned."""
         with self._lock:
-            return self._learn_table(as_table(X, self._pipeline.spec.named_fields), y, None)
+            table = as_table(X, self._pipeline.spec.named_fields)
+            return self._learn_table(table, y, None, self._weights(sample_weight, len(table)))
 
-    def _learn_table(self, table: Table, y: Any, order: NDArray[np.int64] | None) -> list[Any]:
+    def _learn_table(self, table: Table, y: Any, order: NDArray[np.int64] | None, weights: Any) -> list[Any]:
         if y is None and self._supervised:
             raise DataError(f"{type(self).__name__} requires y to be passed, but the target y is None")
         labels = as_labels(y, len(table))
@@ -180,7 +200,7 @@ class Model(Compatible):
             self._adopt(self._pipeline, self._columns)
         self._columns, self._rows.changes = table.names or self._columns, []
         self._pipeline.task.label_age.end_queries()
-        return self._run(table, labels, order, reader, learning=True)
+        return self._run(table, labels, order, reader, learning=True, weights=weights)
 
     def _predict_many(self, X: Any) -> list[Any]:
         with self._lock:
@@ -206,13 +226,20 @@ class Model(Compatible):
         return ColumnReader(msgspec.structs.replace(spec, time_format=time_format)) if time_format else self._reader
 
     def _run(
-        self, table: Table, labels: NDArray[Any], order: NDArray[np.int64] | None, reader: ColumnReader, learning: bool
+        self,
+        table: Table,
+        labels: NDArray[Any],
+        order: NDArray[np.int64] | None,
+        reader: ColumnReader,
+        learning: bool,
+        weights: Any = None,
     ) -> list[Any]:
         answers: list[Any] = []
         for first in range(0, len(table), _ROWS_PER_BATCH):
             part = slice(first, min(first + _ROWS_PER_BATCH, len(table)))
             rows: Rows = part if order is None else order[part]
             batch = table.batch(rows, labels[rows], reader)
+            batch.weights = None if weights is None else weights[rows]
             if self._label_age and not learning and not first:
                 self._label_age.begin_query((len(table), xxhash.xxh3_64_intdigest(batch.cells.data)))
             outcome = self._pipeline.process(batch, strict=True) if learning else self._pipeline.predict(batch)

@@ -19,6 +19,8 @@ UNLABELLED = -1
 OTHER = 0
 STALE = 1 << 40  # The greatest age of a label, in rows. After `fit`, every label is this old.
 NO_MEMOS: Floats = np.zeros((0, 0))  # Where labels come at once, or a part's opinions are not wanted.
+NO_TERMS: Ints = np.zeros((0, 0), np.int64)
+NO_WEIGHTS: Floats = np.zeros(0)
 
 
 class Shape(NamedTuple):
@@ -105,6 +107,12 @@ class SupervisedLearner(Learner):
     # the number of unlabelled rows since the latest labelled one. It is empty where there is no pipeline.
     leans_on_recent_labels: ClassVar[bool] = False
     label_ages: Ints = np.zeros(0, np.int64)
+    # If so, the pipeline likewise sets `row_terms`, [row, term], as `hashing.py` describes them.
+    reads_terms: ClassVar[bool] = False
+    row_terms: Ints = NO_TERMS
+    # If so, the pipeline likewise sets `row_weights`, whose mean is 1. Others get a weighted sample of the labels.
+    takes_weights: ClassVar[bool] = False
+    row_weights: Floats = NO_WEIGHTS
     # If so, it has `run_each`. The sizes of its `state` arrays depend only on the shape and the settings, and all their
     # items, or the fields of their records, take 8 bytes.
     has_fixed_size: ClassVar[bool] = False

@@ -10,8 +10,9 @@ from typing import Any, Self
 import msgspec
 
 from tideturn.errors import BadRecordError, StateError, TideturnError
+from tideturn.pipeline.features.fields import describe_fields, stored_shape
 from tideturn.pipeline.features.rows import Rows, Use
-from tideturn.pipeline.features.schema import Schema, describe_fields, stored_shape
+from tideturn.pipeline.features.schema import Schema
 from tideturn.pipeline.features.transforms import Transforms
 from tideturn.pipeline.groups.cache import GroupCache, GroupCounts, group_of_entry, is_first_piece
 from tideturn.pipeline.groups.features import GroupTransforms
@@ -26,6 +27,7 @@ from tideturn.pipeline.store import Store, entries_as_arrays, entries_in
 from tideturn.pipeline.tasks.base import Answers, Context, Event, Listing
 from tideturn.pipeline.tasks.registry import task_type
 from tideturn.pipeline.tasks.supervised import Supervised
+from tideturn.pipeline.weights import read_weights
 
 _STEP_SECONDS, _FIRST_STEP_ROWS = 0.05, 64
 
@@ -159,7 +161,7 @@ class Pipeline:
         return self.task.target_problem() if self.rows > sum(self.rejections.values()) else None
 
     def warnings(self) -> list[str]:
-        return self.schema.warnings() + self.task.warnings()
+        return self.task.warnings()
 
     def save_groups(self) -> Iterator[None]:
         """Bring the store up to date, with a pause after each record. `state` does what is left of this."""
@@ -238,6 +240,9 @@ class Pipeline:
 
     def _steps(self, batch: Batch, use: Use, strict: bool) -> Steps:
         outcome, row = Outcome(groups=self._groups_of(batch)), 0
+        if self.spec.weight and use is not Use.QUERY:
+            weights = read_weights(batch.values_of(self.spec.weight), self.spec.cell_makers(), batch.unreadable)
+            batch.weights = weights if batch.weights is None else weights * batch.weights
         for stop in (*sorted(batch.unreadable), len(batch.labels)):
             while row < stop and not (strict and outcome.rejected):
                 began, first = time.perf_counter(), row

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from tideturn.learners.base import UNLABELLED, Arrays, Change, Floats, Shape, SupervisedLearner
+from tideturn.learners.base import NO_TERMS, NO_WEIGHTS, UNLABELLED, Arrays, Change, Floats, Shape, SupervisedLearner
 from tideturn.pipeline.features.rows import FROZEN, LEARN, QUERY, Rows, Use
 from tideturn.pipeline.label_age import LabelAge
 
@@ -67,6 +67,10 @@ class SingleModel(Model):
             learner.label_ages = self.label_age.of_rows(labels, use is not QUERY)
         if learner.reads_text:
             learner.texts = rows.texts or ()
+        if learner.reads_terms:
+            learner.row_terms = NO_TERMS if rows.terms is None else rows.terms
+        if learner.takes_weights:
+            learner.row_weights = NO_WEIGHTS if rows.weights is None else rows.weights
         truths = rows.targets if self._is_regression else labels
         if width and memos is None:
             learner.run(rows.features, truths, said)

@@ -13,6 +13,7 @@ from tideturn.pipeline.features.rows import QUERY, Use
 from tideturn.pipeline.input.batch import SAME_COLUMNS, Batch
 from tideturn.pipeline.input.cells import NestedValue
 from tideturn.pipeline.input.records import RecordReader
+from tideturn.pipeline.weights import read_weights
 
 _MAX_LAYOUTS = 1000
 _are_floats = frozenset({float}).issuperset
@@ -36,16 +37,19 @@ class RowRunner:
         self._pipeline, self._check_query, self._records = pipeline, check_query, RecordReader(spec)
         self._makers = spec.cell_makers()
         self._is_plain = not (spec.derives_fields or spec.nested_names or spec.group_by or spec.holds_rows)
+        self._is_plain &= not spec.weight
         self._is_plain &= not pipeline.task.learner.reads_text
         self._layouts: dict[tuple[Any, ...], _Layout] = {}
+        self._latest: Any = None  # The dict that a layout's batch now holds.
         self.changes: list[dict[str, Any]] = []
 
-    def run(self, x: Mapping[Any, Any], y: Any, use: Use) -> Any:
+    def run(self, x: Mapping[Any, Any], y: Any, use: Use, weight: Any = None) -> Any:
         """The answer, which the next call may write over. A bad row raises."""
         pipeline, layout = self._pipeline, self._layouts.get(tuple(x)) if type(x) is dict else None
-        rows = pipeline.schema.encode_one(layout.batch, use) if layout and self._read(x, y, layout) else None
+        is_read = layout and weight is None and self._read(x, y, layout)
+        rows = pipeline.schema.encode_one(layout.batch, use) if layout and is_read else None
         if rows is None:
-            return self._run_as_batch(x, y, use)
+            return self._run_as_batch(x, y, use, weight)
         task = pipeline.task
         if pipeline.transforms.active:
             rows = pipeline.transforms.apply(rows, use)
@@ -67,11 +71,17 @@ class RowRunner:
             except (NestedValue, OverflowError, BadRecordError):
                 return False
         layout.pack_into(batch.cells, 0, *cells)
+        self._latest = x
         batch.labels[0] = np.nan if y is None else makers.label_cell(y)
         return True
 
-    def _run_as_batch(self, x: Any, y: Any, use: Use) -> Any:
+    def _value_in_latest(self, name: str) -> list[Any]:
+        return [next((value for key, value in self._latest.items() if str(key) == name), None)]
+
+    def _run_as_batch(self, x: Any, y: Any, use: Use, weight: Any) -> Any:
         pipeline, batch = self._pipeline, self._records.read([x], [y])
+        if weight is not None:
+            batch.weights = read_weights([weight], self._makers, batch.unreadable)
         outcome = pipeline.predict(batch) if use is QUERY else pipeline.process(batch, strict=True)
         if outcome.rejected:
             raise outcome.rejected[0][1]
@@ -85,5 +95,6 @@ class RowRunner:
             layout = self._records.layout_for(keys)
             cells, label = np.empty(len(layout.names)), np.empty(1)
             batch = Batch(cells, layout.columns, SAME_COLUMNS, label, {}, lambda _: {}, lambda _: None)
+            batch.values_of = self._value_in_latest
             self._layouts[keys] = _Layout(layout.values, struct.Struct(f"{len(cells)}d").pack_into, batch)
         return outcome.answers[0][1]

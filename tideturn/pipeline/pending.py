@@ -17,9 +17,9 @@ from tideturn.pipeline.migration.waiting_rows import take_format_1_row
 from tideturn.pipeline.store import Store
 
 TICKET_PREFIX = b"p"
-# The columns of `Held.notes`: what the two baselines said, the row's number, and its own label and target.
-BASELINES, ROW_NUMBER, LABEL, TARGET = slice(2), 2, 3, 4
-N_NOTES = 5
+# The columns of `Held.notes`: what the two baselines said, the row's number, and its own label, target and weight.
+BASELINES, ROW_NUMBER, LABEL, TARGET, WEIGHT = slice(2), 2, 3, 4, 5
+N_NOTES = 6
 # With groups, a memo begins with what the shared and the group's own model said, and whether the own one answered.
 # The two learners' memos follow, interleaved so that both can grow at the end.
 SHARED_SAID, OWN_SAID, OWN_ANSWERED, FIRST_MEMO = range(4)
@@ -38,6 +38,7 @@ class Held(NamedTuple):
     memos: Floats
     notes: Floats
     texts: list[dict[str, str]] | None = None
+    terms: Ints | None = None
 
     @property
     def parts(self) -> tuple[Floats, ...]:
@@ -63,7 +64,7 @@ def group_in(ticket: bytes) -> str:
 
 
 class Pending:
-    """A stored row is the widths of its parts, their numbers, and then its texts if it has any."""
+    """A stored row is the widths of its parts, their numbers, and then its texts or its terms if it has any."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -76,19 +77,26 @@ class Pending:
         rows = table.view(f"V{8 * table.shape[1]}").ravel().tolist()
         if held.texts:
             rows = map(bytes.__add__, rows, map(msgspec.msgpack.encode, held.texts))
+        elif held.terms is not None and held.terms.size:
+            # Without the padding, whose width depends on the other rows of the batch.
+            padded = np.ascontiguousarray(held.terms).view(f"S{8 * held.terms.shape[1]}")
+            rows = map(bytes.__add__, rows, padded.ravel().tolist())
         self._store.put_many(dict(zip(tickets, rows, strict=True)))
 
-    def take(self, tickets: Sequence[bytes], into: Held) -> list[int]:
-        """Remove the rows, and return which of them there were. Those fill `into` from its start."""
+    def take(self, tickets: Sequence[bytes], into: Held) -> tuple[list[int], Ints | None]:
+        """Remove the rows, and return which of them there were, and their terms. They fill `into` from its start."""
         rows = self._store.take_many(tickets)
         if None in rows:
             rows = [row or take_format_1_row(self._store, ticket) for row, ticket in zip(rows, tickets, strict=True)]
-        first = 0
+        first, tails = 0, list[bytes]()
         for header, alike in groupby(filter(None, rows), key=_header_of):
             widths, stored = np.frombuffer(header, np.uint32)[:-1].tolist(), list(alike)
             size = 8 * (_HEADER_CELLS + sum(widths))
             if into.texts is not None:
                 into.texts.extend(msgspec.msgpack.decode(row[size:]) if row[size:] else {} for row in stored)
+            elif max(map(len, stored)) > size:
+                tails += [b""] * (first - len(tails)) + [row[size:] for row in stored]
+            if into.texts is not None or tails:
                 stored = [row[:size] for row in stored]
             table, column = np.frombuffer(b"".join(stored)).reshape(len(stored), -1), _HEADER_CELLS
             for part, width in zip(into.parts, widths, strict=True):
@@ -96,4 +104,9 @@ class Pending:
                 part[first : first + len(table), :width] = table[:, column : column + min(width, part.shape[1])]
                 column += width
             first += len(table)
-        return [position for position, row in enumerate(rows) if row]
+        found = [position for position, row in enumerate(rows) if row]
+        if not tails:
+            return found, None
+        width = -(-max(map(len, tails)) // 8)
+        padded = np.array(tails + [b""] * (len(tickets) - len(tails)), f"S{8 * width}")
+        return found, padded.view(np.int64).reshape(len(tickets), width)

@@ -21,6 +21,8 @@ _ONLY_FOR = {
     "horizon": _SUPERVISED,
     "late_labels": _SUPERVISED,
     "label_delay": _SUPERVISED,
+    "weight": _SUPERVISED,
+    "text": _SUPERVISED,
     "class_weights": ["classification"],
     "thresholds": ["classification"],
 }
@@ -49,6 +51,8 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     ignore: frozenset[str] = frozenset()
     numeric: frozenset[str] = frozenset()
     categorical: frozenset[str] = frozenset()
+    text: frozenset[str] = frozenset()
+    weight: str | None = None
     missing_values: frozenset[str] = frozenset(MISSING_VALUES)
     features: dict[str, Literal["log", "zscore", "range", "ip"] | list[str]] = {}
     calendar: bool | None = None
@@ -71,13 +75,13 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def named_fields(self) -> set[str]:
         """Every field that a key names."""
-        listed = self.ignore | self.numeric | self.categorical
-        return {*self.roles, *listed, *self.features, *filter(None, [self.group_by])}
+        listed = self.ignore | self.numeric | self.categorical | self.text
+        return {*self.roles, *listed, *self.features, *filter(None, [self.group_by, self.weight])}
 
     @property
     def nested_names(self) -> list[str]:
         """The fields that readers must find by name, and that may lie inside an object."""
-        return [name for name in (*self.roles, *self.features, self.group_by or "") if "." in name]
+        return [name for name in (*self.roles, *self.features, self.group_by or "", self.weight or "") if "." in name]
 
     @property
     def holds_rows(self) -> bool:
@@ -131,7 +135,12 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
                 raise unknown_name("column", field, names)
 
     def is_feature(self, name: str) -> bool:
-        """False for the target, id, time and ignored fields, and for all that is nested in them."""
+        """False for the target, id, time and ignored fields, and for all that is nested in them.
+
+        A weight is often worked out from the label, so it is a feature only where another key makes it one.
+        """
+        if name == self.weight and name not in self.numeric and name not in self.features:
+            return False
         while name not in self.ignore and name not in (self.target, self.id, self.time):
             name, dot, _ = name.rpartition(".")
             if not dot:
@@ -175,6 +184,10 @@ def _refuse_contradiction(spec: Spec) -> None:
     transformed = {name for name, rule in spec.features.items() if rule != "ip"}
     for name in sorted((spec.numeric | transformed) & spec.categorical):
         raise ConfigError(f"{name!r} is listed as categorical, and also as a number")
+    for name in sorted(spec.text & (spec.numeric | transformed)):
+        raise ConfigError(f"{name!r} is listed as text, and also as a number")
+    for name in sorted(name for name in spec.text if not spec.is_feature(name)):
+        raise ConfigError(f"{name!r} is listed as text, but is ignored or has another role")
     for name in sorted(transformed - spec.declared_fields.keys()):
         raise ConfigError(f"{name!r} is listed under `features`, but is ignored or has another role")
     for key, tasks in _ONLY_FOR.items():

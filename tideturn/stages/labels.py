@@ -10,7 +10,7 @@ from tideturn.formats.bundles import as_messages
 from tideturn.formats.decoder import Decoded
 from tideturn.learners.base import Floats, Ints
 from tideturn.pipeline.features.encoding import MISSING, USABLE, check_labels
-from tideturn.pipeline.features.schema import storable
+from tideturn.pipeline.features.fields import storable
 from tideturn.pipeline.input.batch import Batch
 from tideturn.pipeline.input.cells import may_be_rounded
 from tideturn.pipeline.input.labels import MAX_LABEL_LENGTH, label_fault, missing_numbers

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tideturn.learners.base import UNLABELLED, Floats, Ints
+from tideturn.learners.base import UNLABELLED, Floats, Ints, resized
 
 
 class Use(enum.Enum):
@@ -33,6 +33,8 @@ class Rows(NamedTuple):
     # Where rows form a series, each one's position in it, and the latest target that was known at the time.
     positions: Ints | None = None
     latest: Floats | None = None
+    terms: Ints | None = None  # [row, term], for a learner that `reads_terms`; None if no row has any.
+    weights: Floats | None = None
 
     def unlabelled(self) -> "Rows":
         n_rows = len(self.labels)
@@ -48,6 +50,15 @@ class Rows(NamedTuple):
     def joined(self, later: "Rows") -> "Rows":
         """These rows and then the later ones, as far as a model reads them."""
         joined = {name: _joined(getattr(self, name), getattr(later, name)) for name in _READ_BY_MODELS}
+        both = self, later
+        if self.terms is not None or later.terms is not None:
+            blocks = [np.zeros((len(rows.labels), 0), np.int64) if rows.terms is None else rows.terms for rows in both]
+            width = max(block.shape[1] for block in blocks)
+            joined["terms"] = np.concatenate([resized(block, len(block), width) for block in blocks])
+        if self.weights is not None or later.weights is not None:
+            joined["weights"] = np.concatenate(
+                [np.ones(len(r.labels)) if r.weights is None else r.weights for r in both]
+            )
         return Rows(**joined)
 
 

@@ -1,13 +1,13 @@
 """The fields, categories and classes met so far, and the admission of new ones."""
 
-import math
-import re
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from tideturn.errors import BadRecordError, quoted
 from tideturn.learners.base import Arrays, Floats, Ints, Names, Shape
+from tideturn.learners.hashing import side_by_side
 from tideturn.pipeline.features.dictionaries import (
     ABSENT,
     CLOCK,
@@ -27,6 +27,7 @@ from tideturn.pipeline.features.encoding import (
     BAD_TARGET,
     FLAGS,
     MAX_MAGNITUDE,
+    MAX_TERMS_OF_CELLS,
     NAME_KEY,
     NEW_CATEGORICAL,
     NEW_CATEGORY,
@@ -36,22 +37,43 @@ from tideturn.pipeline.features.encoding import (
     OUT_OF_RANGE,
     encode_rows,
     key_of,
+    new_waiting_room,
+)
+from tideturn.pipeline.features.fields import (
+    LAG,
+    RETIRED,
+    category_name,
+    category_text,
+    field_of_column,
+    second_column,
+    shape_of,
+    storable,
+    with_lagged_classes,
+    with_lags_of,
 )
 from tideturn.pipeline.features.rows import LEARN, QUERY, Rows, Use
+from tideturn.pipeline.features.words import has_words, word_terms
 from tideturn.pipeline.input.batch import Batch, name_keys
-from tideturn.pipeline.input.cells import LARGEST_EXACT, as_json_value
 from tideturn.pipeline.input.labels import doubt_about, label_fault, missing_numbers
 from tideturn.pipeline.input.spellings import spelled_number
 from tideturn.pipeline.spec import Spec
 
 MAX_FRACTIONAL_CLASSES = 20  # Enough for half-star ratings; more means a continuous target.
 _MAX_CLASSES_OF_ALL_GROUPS = 4096
-_RETIRED, _LAG = re.compile(r" \(retired, column \d+\)$"), re.compile(r":lag\d+$")
-_SHOWN_LENGTH = 100  # Of a category. Its identity is the hash of the whole text.
+_PROSE_TO_INFER_TEXT = 40  # Different values with words in them: more than a list of job titles or countries has.
+# Once there are this many columns, a new key must recur to get one, so that ever-new keys cannot use them all up.
+_COLUMNS_FOR_ANY_KEY = 128
 _CELLS_PER_STEP = 1 << 15  # Few enough to stay in the CPU's cache between kernels.
 
 
 class Schema:
+    # Working memory, which is made anew as the features grow.
+    _n_notes: int
+    _rows: Floats
+    _targets: Floats
+    _keys: Ints
+    _labels: Ints
+
     def __init__(self, spec: Spec) -> None:
         self._spec, self.has_numeric_target = spec, spec.task == "regression"
         # `max_classes` holds for each model, and the groups' classes may all differ.
@@ -59,20 +81,24 @@ class Schema:
         self.features: list[str] = []
         self.categories: dict[str, list[str]] = {}  # By categorical feature, in feature order, then by code.
         self.classes: list[Any] = []
+        self.with_terms = False  # The task sets this if its learner reads them.
+        self._found_text: list[str] = []  # The fields whose values have shown them to be free text.
+        self._only_names: list[str] = []  # The fields that the data itself has declared to be categorical.
+        self._waiting_keys = new_waiting_room(False)
         self.newly_unread: list[int] = []  # The features that `restore` found the policy to have retired or ignored.
         self._dictionaries = new_dictionaries(0, spec.max_categories)
         self._class_dictionary = new_dictionaries(1, self._max_classes)[0]
         self._missing_numbers = missing_numbers(spec)
-        self._notes, self._n_notes = np.zeros((FLAGS + 1, 0), np.int64), 0
+        self._notes, self._terms, self._n_terms = np.zeros((FLAGS + 1, 0), np.int64), np.zeros((0, 0), np.int64), 0
         self._add_features(spec.declared_fields)
 
     @property
     def shape(self) -> Shape:
-        return _shape(self.features, self.categories, self.classes)
+        return shape_of(self.features, self.categories, self.classes)
 
     @property
     def names(self) -> Names:
-        values = _with_lagged_classes(self.categories, self.classes)
+        values = with_lagged_classes(self.categories, self.classes)
         categories = [["(other)", *values[name]] if name in values else [] for name in self.features]
         return Names(self.features, categories, self.classes)
 
@@ -83,12 +109,14 @@ class Schema:
     def texts_of(self, batch: Batch, row: int) -> dict[str, str]:
         """A row's values in the categorical fields, whether or not they have a code."""
         values = batch.features_of(row)
-        return {name: _category_text(values[name]) for name in self.categories if name in values}
+        given = {name: field for name in self.categories if (field := field_of_column(name)) in values}
+        texts = {name: category_text(values[field]) for name, field in given.items()}
+        return {name: t for name, t in texts.items() if given[name] not in self._numbers or spelled_number(t) is None}
 
     def name_of_category(self, feature: int, key: int) -> str | None:
         """None if the value has no code."""
         name = self.features[feature]
-        if _LAG.search(name) and not self.categories[name]:
+        if LAG.search(name) and not self.categories[name]:
             return str(self.classes[key - 1])
         dictionary = self._dictionaries[self._dictionary_of[name]]
         found = np.flatnonzero(dictionary[KEYS, : dictionary[COUNTERS, SIZE]] == key)
@@ -101,12 +129,18 @@ class Schema:
     def encode(self, batch: Batch, first: int, stop: int, use: Use) -> tuple[Rows, int]:
         """Rows from `first` on, valid until the next call, and the next row's flags."""
         n_rows, flags = self._encode(batch, first, min(stop, first + len(self._rows)), use)
-        times = None if batch.times is None else batch.times[first : first + n_rows]
-        return Rows(self._rows[:n_rows], self._labels[:n_rows], self._targets[:n_rows], times), flags
+        part = slice(first, first + n_rows)
+        times, weights = (None if column is None else column[part] for column in (batch.times, batch.weights))
+        encoded = self._rows[:n_rows], self._labels[:n_rows], self._targets[:n_rows]
+        return Rows(*encoded, times, terms=self._terms_of(batch, part), weights=weights), flags
 
     def encode_one(self, batch: Batch, use: Use) -> Rows | None:
         """The first row, unless it has a flag."""
-        return None if self._encode(batch, 0, 1, use)[1] else self._one_row
+        if self._encode(batch, 0, 1, use)[1]:
+            return None
+        if self.with_terms and (self._n_terms or self.text_fields):
+            return self._one_row._replace(terms=self._terms_of(batch, slice(0, 1)))
+        return self._one_row
 
     def features_of(self, batch: Batch) -> Floats:
         """Every row's features, as a query sees them. A bad cell is missing."""
@@ -121,7 +155,8 @@ class Schema:
     def _encode(self, batch: Batch, first: int, stop: int, use: Use) -> tuple[int, int]:
         if self._n_notes < len(batch.columns):
             self._notes, self._n_notes = np.zeros((FLAGS + 1, len(batch.columns)), np.int64), len(batch.columns)
-        return encode_rows(
+            self._terms = np.empty((len(self._rows), min(2 * self._n_notes, MAX_TERMS_OF_CELLS)), np.int64)
+        n_rows, flags, self._n_terms = encode_rows(
             batch.cells,
             batch.columns,
             batch.starts,
@@ -140,23 +175,32 @@ class Schema:
             self._keys,
             self._labels,
             self._targets,
+            self._spec.max_features,
+            self._waiting_keys,
+            self._categorical,
+            self._terms,
         )
+        return n_rows, flags
+
+    def _terms_of(self, batch: Batch, part: slice) -> Ints | None:
+        """For the rows that have just been encoded."""
+        if not self.with_terms or part.start == part.stop:
+            return None
+        blocks = [self._terms[: part.stop - part.start, : self._n_terms]] * bool(self._n_terms)
+        blocks += [word_terms(key, batch.column(name)[part]) for name, key in self.text_fields.items()]
+        return side_by_side(blocks) if blocks else None
 
     def fault(self, batch: Batch, row: int, flags: int) -> BadRecordError | None:
         """Why the features of the row at which `encode` has just stopped are refused, if they are."""
         cells = self._flagged_cells(batch, row, flags)
         for name, value, flag, _ in cells:
-            if flag in (NOT_A_NUMBER, NEW_CATEGORICAL) and (doubt := doubt_about(value)):
+            if flag == NOT_A_NUMBER and (doubt := doubt_about(value)):
                 return BadRecordError("not_a_number", f"{quoted(name)} holds {quoted(value)}{doubt}")
             if flag == NOT_A_NUMBER:
                 return BadRecordError("not_a_number", f"{quoted(name)} is numeric, but holds {quoted(value)}")
             if flag == OUT_OF_RANGE:
                 detail = f"{quoted(name)} is infinite, or larger than {MAX_MAGNITUDE:g}"
                 return BadRecordError("out_of_range", detail)
-        new = [name for name, _, flag, _ in cells if flag in (NEW_NUMERIC, NEW_CATEGORICAL)]
-        if new and len(self.features) + len(new) > self._spec.max_features:
-            detail = f"{quoted(new[-1])} would pass the limit of {self._spec.max_features} features (max_features)"
-            return BadRecordError("too_many_features", detail)
         return None
 
     def refuse_label(self, batch: Batch, row: int, flags: int, use: Use) -> BadRecordError | None:
@@ -182,17 +226,13 @@ class Schema:
     def admit(self, batch: Batch, row: int, flags: int) -> int | None:
         """Take in what is new in that row. If a stale class has given way to its label, returns that class's code."""
         cells = self._flagged_cells(batch, row, flags)
-        new = {
-            name: flag == NEW_CATEGORICAL or name in batch.categorical
-            for name, _, flag, _ in cells
-            if flag in (NEW_NUMERIC, NEW_CATEGORICAL)
-        }
-        if new:
-            self._add_features(new)
+        self._add_columns(cells, batch.categorical)
         for name, value, flag, cell in cells:
-            if flag == NEW_CATEGORY or new.get(name):
-                code = enter(self._dictionaries[self._dictionary_of[name]], key_of(cell))
-                self.categories[name][code : code + 1] = [_category_name(value, cell)]
+            column = self._categories_of.get(name)
+            if column and (flag in (NEW_CATEGORY, NEW_CATEGORICAL) or name not in self._numbers):
+                code = enter(self._dictionaries[self._dictionary_of[column]], key_of(cell))
+                self.categories[column][code : code + 1] = [category_name(value, cell)]
+                self._look_for_text(name, self.categories[column], code)
         if not flags & NEW_CLASS:
             return None
         label, key = storable(batch.label_of(row)), key_of(batch.labels[row])
@@ -205,24 +245,15 @@ class Schema:
             self._replace_class(stale, label, key)
         return stale
 
-    def warnings(self) -> list[str]:
-        """Fields that one stray word at the start has made categorical."""
-        return [
-            f"{quoted(name)} is read as categories because it began with {quoted(values[0])}, but nearly all its "
-            "values are numbers; list it under `numeric` or `categorical`"
-            for name, values in self.categories.items()
-            if name not in self._spec.categorical
-            and len(values) >= 20
-            and sum(spelled_number(value) is not None for value in values) >= 0.9 * len(values)
-        ]
-
     def state(self) -> tuple[dict[str, Any], Arrays]:
         words = {
             "features": self.features,
             "categories": list(self.categories.items()),
             "classes": self.classes,
+            "text": self._found_text,
+            "only_names": self._only_names,
         }
-        return words, {"categories": self._dictionaries, "classes": self._class_dictionary}
+        return words, {"categories": self._dictionaries, "classes": self._class_dictionary, "keys": self._waiting_keys}
 
     def restore(self, words: dict[str, Any], arrays: Arrays, stored: Spec) -> None:
         """`stored` is the spec that the state was saved under, whose policy may differ.
@@ -231,22 +262,25 @@ class Schema:
         stays empty from now on, and the field gets a new one.
         """
         spec, declared = self._spec, self._spec.declared_fields
-        words = _with_lags_of(spec.target or "y", words, stored.target or "y")
+        words = with_lags_of(spec.target or "y", words, stored.target or "y")
         categories = dict(words["categories"])
         renamed = {
             name: f"{name} (retired, column {column})"
             for column, name in enumerate(words["features"])
             if declared.get(name, name in categories) != (name in categories)
             or _number_rule(spec, name) != _number_rule(stored, name)
+            or (name not in declared and field_of_column(name) in declared)
         }
         self.newly_unread = [
             column
             for column, name in enumerate(words["features"])
-            if name in renamed or (stored.is_feature(name) and not spec.is_feature(name))
+            if name in renamed or (stored.is_feature(field := field_of_column(name)) and not spec.is_feature(field))
         ]
         self.features = [renamed.get(name, name) for name in words["features"]]
         self.categories = {renamed.get(name, name): list(values) for name, values in categories.items()}
         self.classes = list(words["classes"])
+        self._found_text, self._only_names = list(words.get("text", ())), list(words.get("only_names", ()))
+        self._waiting_keys = arrays.get("keys", self._waiting_keys)
         self._dictionaries = with_capacity(arrays["categories"], spec.max_categories)
         self._dictionaries[:, COUNTERS, HAND] %= self._dictionaries.shape[2]
         self._class_dictionary = with_capacity(arrays["classes"][None], self._max_classes)[0]
@@ -254,7 +288,7 @@ class Schema:
 
     def is_read(self, name: str) -> bool:
         """Whether a feature can still get values."""
-        return self._spec.is_feature(name) and not _RETIRED.search(name)
+        return self._spec.is_feature(field_of_column(name)) and not RETIRED.search(name)
 
     def roll_back(self, earlier: "Schema") -> list[int]:
         """Give each code the meaning that it had. Returns the codes of the classes that have thereby changed."""
@@ -291,57 +325,65 @@ class Schema:
             return fractions
         return np.arange(len(self.classes) if len(self.classes) >= self._max_classes else 0)
 
+    def _add_columns(self, cells: list[tuple[str, Any, int, float]], declared: Collection[str]) -> None:
+        """Past `max_features`, a field stays without one, and its values go into the terms."""
+        asked = {name: flag for name, _, flag, _ in cells if flag in (NEW_NUMERIC, NEW_CATEGORICAL)}
+        new = {}
+        for name, flag in list(asked.items())[: max(0, self._spec.max_features - len(self.features))]:
+            if name in declared and name not in self._numbers:
+                self._only_names.append(name)
+            is_categorical = flag == NEW_CATEGORICAL or name in self._only_names
+            if name not in (self._categories_of if is_categorical else self._numbers):
+                is_known = name in self._categories_of or name in self._numbers
+                new[second_column(name, is_categorical) if is_known else name] = is_categorical
+        if asked:
+            self._add_features(new)
+
+    def _look_for_text(self, field: str, values: list[str], newest: int) -> None:
+        may_be_text = field not in self._found_text and has_words(values[newest])
+        if may_be_text and sum(map(has_words, values)) >= min(_PROSE_TO_INFER_TEXT, self._spec.max_categories):
+            self._found_text.append(field)
+            self._list_text_fields()
+
+    def _list_text_fields(self) -> None:
+        spec = self._spec
+        names = sorted(filter(spec.is_feature, spec.text | (set(self._found_text) - spec.categorical - spec.numeric)))
+        self.text_fields = dict(zip(names, name_keys(names).tolist(), strict=True))
+
+    def _list_fields(self) -> None:
+        """Make the kernel's table of fields."""
+        declared = self._spec.declared_fields
+        place_of: dict[str | None, int] = {name: place for place, name in enumerate(self.features)}
+        self._dictionary_of: dict[str | None, int] = {name: index for index, name in enumerate(self.categories)}
+        self._categories_of = {field_of_column(name): name for name in self.categories}
+        self._numbers = {field_of_column(name): name for name in self.features if name not in self.categories}
+        names = list(self._numbers | self._categories_of)
+        lines = (
+            name_keys(names),
+            [place_of.get(self._numbers.get(name), ABSENT) for name in names],
+            [place_of.get(self._categories_of.get(name), ABSENT) for name in names],
+            [self._dictionary_of.get(self._categories_of.get(name), ABSENT) for name in names],
+            [name in declared or name in self._only_names for name in names],
+        )
+        fields = np.array(lines, np.int64)
+        self._fields = np.ascontiguousarray(fields[:, np.argsort(fields[NAME_KEY])])
+        self._categorical = np.array([place_of[name] for name in self.categories], np.int64)
+        self._list_text_fields()
+
     def _add_features(self, is_categorical: dict[str, bool]) -> None:
         names = sorted(is_categorical, key=lambda name: (name.lower(), name))
         self.features += names
         self.categories |= {name: [] for name in names if is_categorical[name]}
         added = new_dictionaries(len(self.categories) - len(self._dictionaries), self._dictionaries.shape[2])
         self._dictionaries = np.concatenate([self._dictionaries, added])
-        self._dictionary_of = {name: index for index, name in enumerate(self.categories)}
-        dictionaries = [self._dictionary_of.get(name, ABSENT) for name in self.features]
-        fields = np.array([name_keys(self.features), range(len(self.features)), dictionaries], np.int64)
-        self._fields = np.ascontiguousarray(fields[:, np.argsort(fields[NAME_KEY])])
+        self._list_fields()
+        if not self._waiting_keys.size:
+            self._waiting_keys = new_waiting_room(len(self.features) >= _COLUMNS_FOR_ANY_KEY)
+        self._n_notes = -1  # The next batch then makes room for its terms.
         n_rows = max(16, _CELLS_PER_STEP // max(8, len(self.features)))
         self._rows, self._labels = np.empty((n_rows, len(self.features))), np.empty(n_rows, np.int64)
         self._keys, self._targets = np.empty(self._rows.shape, np.int64), np.empty(n_rows)
         self._one_row = Rows(self._rows[:1], self._labels[:1], self._targets[:1])
-
-
-def describe_fields(names: Names) -> list[dict[str, Any]]:
-    return [
-        {"name": name} | ({"type": "categorical", "values": len(values) - 1} if values else {"type": "numeric"})
-        for name, values in zip(names.features, names.categories, strict=True)
-    ]
-
-
-def room_for(n_categories: int) -> int:
-    """A bound on their codes. It doubles, so that learners are seldom reshaped."""
-    return max(4, 1 << n_categories.bit_length())
-
-
-def stored_shape(words: dict[str, Any]) -> Shape:
-    """That of the schema whose `state` these words are."""
-    return _shape(words["features"], dict(words["categories"]), words["classes"])
-
-
-def _shape(features: list[str], categories: dict[str, list[str]], classes: list[Any]) -> Shape:
-    bounds = {name: room_for(len(values)) for name, values in _with_lagged_classes(categories, classes).items()}
-    return Shape(tuple(bounds.get(name, 0) for name in features), len(classes))
-
-
-def _with_lagged_classes(categories: dict[str, list[str]], classes: list[Any]) -> dict[str, list[Any]]:
-    """A lag of the label has the classes for its categories, even once it is no longer filled."""
-    return categories | {name: classes for name, values in categories.items() if not values and _LAG.search(name)}
-
-
-def _with_lags_of(target: str, words: dict[str, Any], stored_target: str) -> dict[str, Any]:
-    """A model from a file may have known its target by another name, and a lag is named after the target."""
-
-    def renamed(name: str) -> str:
-        return target + lag[0] if (lag := _LAG.search(name)) and name[: lag.start()] == stored_target else name
-
-    categories = [(renamed(name), values) for name, values in words["categories"]]
-    return words | {"features": list(map(renamed, words["features"])), "categories": categories}
 
 
 def _number_rule(spec: Spec, name: str) -> Any:
@@ -352,23 +394,3 @@ def _number_rule(spec: Spec, name: str) -> Any:
 def _is_fractional(label: Any) -> bool:
     number = spelled_number(str(label))
     return number is not None and not number.is_integer()
-
-
-def _category_name(value: Any, cell: float) -> str:
-    """The same however the value came: 7, 7.0 and "7" are one category."""
-    return _category_text(float(cell) if abs(cell) < LARGEST_EXACT else value)[:_SHOWN_LENGTH]
-
-
-def _category_text(value: Any) -> str:
-    value = storable(value)
-    return f"{value + 0.0:.17g}" if type(value) is float and value.is_integer() else str(value).strip()
-
-
-def storable(value: Any) -> Any:
-    """The value as JSON can hold it."""
-    if isinstance(value, np.number | np.bool_) and not isinstance(value, np.timedelta64):
-        value = value.item()
-    if type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
-        return value
-    value = value if isinstance(value, str | float) else as_json_value(value)
-    return value if type(value) is int else str(value).encode(errors="replace").decode()

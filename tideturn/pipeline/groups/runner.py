@@ -14,8 +14,9 @@ import numpy as np
 
 from tideturn.learners.base import OTHER, UNLABELLED, Floats, Ints
 from tideturn.learners.compiling import entry_kernel
+from tideturn.pipeline.features.fields import room_for
 from tideturn.pipeline.features.rows import Rows, Use, some_of
-from tideturn.pipeline.features.schema import Schema, room_for
+from tideturn.pipeline.features.schema import Schema
 from tideturn.pipeline.groups.cache import GroupCache
 from tideturn.pipeline.groups.records import Group, Layout, OwnModel, gather, shared_layout, unpack_arrays
 from tideturn.pipeline.input.derived import CALENDAR

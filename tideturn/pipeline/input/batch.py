@@ -1,7 +1,7 @@
 """Rows on their way into a pipeline, as cells that no model has yet given a meaning."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,16 @@ class Batch:
     values_of: Callable[[str], Sequence[Any]] = lambda _: ()
     times: Floats | None = None  # Epoch seconds.
     categorical: Collection[str] = ()  # Fields whose values the data itself declares to be names.
+    weights: Floats | None = None
+    _columns: dict[str, Sequence[Any]] = field(default_factory=dict)
+
+    def column(self, name: str) -> Sequence[Any]:
+        """`values_of`, for a caller that comes back for a few rows at a time."""
+        if len(self.labels) == 1:  # A batch of one may be written over.
+            return self.values_of(name)
+        if name not in self._columns:
+            self._columns[name] = self.values_of(name)
+        return self._columns[name]
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -73,4 +83,5 @@ class Batch:
             lambda name: list(map(self.values_of(name).__getitem__, rows)),
             None if self.times is None else self.times[picked],
             self.categorical,
+            None if self.weights is None else self.weights[picked],
         )

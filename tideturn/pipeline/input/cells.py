@@ -19,12 +19,14 @@ import xxhash
 from numpy.typing import NDArray
 
 from tideturn.errors import BadRecordError, quoted
-from tideturn.pipeline.input.spellings import ALSO_NAMES, PLACEHOLDERS, plain_text, spelled_number
+from tideturn.pipeline.input.spellings import ALSO_NAMES, PLACEHOLDERS, is_in_doubt, plain_text, spelled_number
 
 # The top 16 bits of a quiet NaN that no arithmetic produces; the other 48 are the hash.
 TEXT_TAG = 0x7FFD
 MARKER_TAG = 0x7FFE  # Text that is missing, except in a class label or a categorical field.
 TAG_SHIFT = 48
+# The end of the hash of text that would be a number, if only its decimal mark were known.
+DOUBT_MASK, DOUBT_BITS = (1 << 26) - 1, 0x2D0B7ED
 NESTED_TYPES = (dict, list, tuple, np.ndarray)
 LARGEST_EXACT = 2**53  # Up to here, every whole number has a float of its own.
 
@@ -128,6 +130,8 @@ class _TextCells(dict[str, float]):
         elif (number := spelled_number(word, self._decimal)) is not None:
             is_long = abs(number) >= LARGEST_EXACT and _WHOLE_NUMBER.fullmatch(word)
             cell = whole_number_cell(int(word)) if is_long else number
+        elif is_in_doubt(word):
+            cell = _from_bits(bits_of(tagged(TEXT_TAG, word)) & ~DOUBT_MASK | DOUBT_BITS)
         else:
             cell = tagged(TEXT_TAG, lower if lower in ("true", "false") else word)
         if len(self) >= _MAX_REMEMBERED:

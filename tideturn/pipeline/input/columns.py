@@ -31,13 +31,15 @@ class ColumnReader:
 
     def read_matrix(self, matrix: NDArray[Any], labels: Any, names: Sequence[str]) -> Batch:
         """A 2-D array, with a name for each column."""
-        if self.spec.derives_fields or self.spec.group_by:
+        if self.spec.derives_fields or self.spec.group_by or self.spec.weight:
             return self.read_columns(len(matrix), dict(zip(names, matrix.T, strict=True)), labels)
         kept, names, keys = self._features(tuple(names))
         if len(kept) < matrix.shape[1]:
             matrix = matrix[:, kept]
         cells = self._cells(matrix.ravel())
-        return self._batch(len(matrix), cells, keys, labels, lambda row: zip(names, matrix[row], strict=True))
+        batch = self._batch(len(matrix), cells, keys, labels, lambda row: zip(names, matrix[row], strict=True))
+        batch.values_of = lambda name: _as_list(matrix[:, names.index(name)]) if name in names else [None] * len(matrix)
+        return batch
 
     def read_arrow(self, table: Any, labels: Any = None) -> Batch:
         """An Arrow record batch. Without `labels`, it holds its own."""

@@ -9,7 +9,7 @@ import numpy as np
 from tideturn.learners.base import Ints
 from tideturn.pipeline.features.dictionaries import CODES, COUNTERS, KEYS, SIZE, TIMES_SEEN, sort_entries
 from tideturn.pipeline.features.encoding import key_of
-from tideturn.pipeline.features.schema import stored_shape
+from tideturn.pipeline.features.fields import stored_shape
 from tideturn.pipeline.input.cells import TEXT_TAG, CellMakers, bits_of, is_missing, tagged
 from tideturn.pipeline.input.spellings import plain_text
 from tideturn.pipeline.spec import Spec

@@ -12,7 +12,8 @@ from tideturn.learners.base import UNLABELLED, Arrays, Floats
 from tideturn.learners.registry import create_group_learner
 from tideturn.pipeline.features.dictionaries import CODES, COUNTERS, KEYS, SIZE
 from tideturn.pipeline.features.encoding import key_of
-from tideturn.pipeline.features.schema import Schema, stored_shape
+from tideturn.pipeline.features.fields import stored_shape
+from tideturn.pipeline.features.schema import Schema
 from tideturn.pipeline.features.series import COUNT
 from tideturn.pipeline.groups.records import (
     CODE_BITS,

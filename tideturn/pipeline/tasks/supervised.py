@@ -12,9 +12,10 @@ from tideturn.pipeline.features.rows import Rows
 from tideturn.pipeline.groups.models import KeyedModels
 from tideturn.pipeline.groups.records import Group
 from tideturn.pipeline.models import FrozenModel, Model, SingleModel
-from tideturn.pipeline.pending import BASELINES, LABEL, N_NOTES, ROW_NUMBER, TARGET, Held, Pending, tickets_for
+from tideturn.pipeline.pending import BASELINES, LABEL, N_NOTES, ROW_NUMBER, TARGET, WEIGHT, Held, Pending, tickets_for
 from tideturn.pipeline.state import prefixed, unprefixed
 from tideturn.pipeline.tasks.base import Answers, Context, Event, Reading, Sample, Task, short_name
+from tideturn.pipeline.weights import Weigher
 
 MAX_FEATURES_SHOWN = 20  # As metrics.
 
@@ -33,6 +34,7 @@ class Supervised(Task):
         assert context.store is not None
         spec = self.spec
         self.learner.reshape(Shape())
+        self.schema.with_terms, self._weigher = self.learner.reads_terms, Weigher()
         self._pending, self._holds_rows = Pending(context.store), spec.holds_rows
         self._wait = 0 if spec.late_labels else spec.label_delay or spec.horizon
         self._monitor = Monitor(spec, self.schema)
@@ -91,7 +93,7 @@ class Supervised(Task):
         if self._holds_rows:
             return self._hold(rows, answered)
         answers = self._answers(self._blank_outputs(len(rows.labels))) if into is None else into
-        self.model.test_then_train(rows, answers.outputs)
+        self.model.test_then_train(self._weighed(rows), answers.outputs)
         answers.decide()
         answers = answers if answered is None else answered
         self._score(rows, answers, self._baselines(rows, np.nan) if rows.groups else NO_MEMOS)
@@ -105,8 +107,8 @@ class Supervised(Task):
             return []
         if len(labelled) < len(truths.labels):
             truths, held = truths.take(found[labelled]), held.take(labelled)
-        rows = truths._replace(features=held.features, own_features=held.own_features, texts=held.texts)
-        self.model.test_then_train(rows, self._blank_outputs(len(labelled)), held.memos)
+        rows = _as_they_were(truths, held)
+        self.model.test_then_train(self._weighed(rows), self._blank_outputs(len(labelled)), held.memos)
         events = self._judge(rows, held, np.arange(len(labelled)))
         return [(int(found[labelled[position]]), fields) for position, fields in events]
 
@@ -122,7 +124,7 @@ class Supervised(Task):
         return spell_out
 
     def state(self) -> Arrays:
-        arrays = prefixed("monitor", self._monitor.state()) | self.label_age.state()
+        arrays = prefixed("monitor", self._monitor.state()) | self.label_age.state() | self._weigher.state()
         if self._input_monitor is not self._monitor:
             arrays |= prefixed("inputs", self._input_monitor.state())
         return arrays | {"learner_shape": np.array([*self.learner.shape.n_values, self.learner.shape.n_classes])}
@@ -132,6 +134,7 @@ class Supervised(Task):
         self.learner.reshape(Shape(tuple(n_values), n_classes))
         self.learner.restore(learner_arrays)
         self.label_age.restore(arrays)
+        self._weigher.restore(arrays)
         watched = unprefixed("monitor", arrays)
         self._monitor.restore({name: array.copy() for name, array in watched.items()}, shape)
         if self._input_monitor is not self._monitor:
@@ -143,6 +146,11 @@ class Supervised(Task):
         self.model: Model = self.keyed or single
         if self.frozen:
             self.model = FrozenModel(self.model, self.learner.shape.n_classes)
+
+    def _weighed(self, rows: Rows) -> Rows:
+        if (rows.weights is None and not self._weigher.is_in_use) or self.frozen:
+            return rows
+        return self._weigher.apply(rows, thinning=bool(self.keyed) or not self.learner.takes_weights)
 
     def _baselines(self, rows: Rows, usual: float) -> Floats:
         baselines = np.empty((len(rows.labels), 2))
@@ -175,7 +183,7 @@ class Supervised(Task):
     def _exchange(self, arriving: Rows, tickets: list[bytes], due: list[bytes], outputs: Floats) -> list[Event]:
         """Predict each arriving row, and learn the one whose wait it ends, all in one call to the model."""
         found, held = self._take(due)
-        old = arriving.take(found)._replace(features=held.features, own_features=held.own_features, texts=held.texts)
+        old = _as_they_were(arriving.take(found), held)
         if self.spec.label_delay:
             old = old._replace(labels=held.notes[:, LABEL].astype(np.int64), targets=held.notes[:, TARGET].copy())
         # A forecast's target comes with the arriving row, so it is learned before that row's own forecast.
@@ -183,7 +191,7 @@ class Supervised(Task):
         order = turns.argsort()
         places, said = order.argsort(), self._blank_outputs(len(turns))
         memos = np.concatenate([np.zeros((len(tickets), held.memos.shape[1])), held.memos])[order]
-        self.model.test_then_train(arriving.unlabelled().joined(old).take(order), said, memos)
+        self.model.test_then_train(self._weighed(arriving.unlabelled().joined(old).take(order)), said, memos)
         new = places[: len(tickets)]
         outputs[:] = said[new]
         if self.spec.label_delay and (n_early := self._wait + 1 - arriving.first_number) > 0:
@@ -197,8 +205,9 @@ class Supervised(Task):
         notes = np.empty((len(tickets), N_NOTES))
         notes[:, BASELINES], notes[:, LABEL], notes[:, TARGET] = self._baselines(rows, usual), rows.labels, rows.targets
         notes[:, ROW_NUMBER] = np.arange(rows.first_number, rows.first_number + len(tickets))
+        notes[:, WEIGHT] = np.nan if rows.weights is None else rows.weights
         own = rows.features[:, :0] if rows.own_features is None else rows.own_features
-        self._pending.put(tickets, Held(rows.features, own, outputs, memos, notes, rows.texts))
+        self._pending.put(tickets, Held(rows.features, own, outputs, memos, notes, rows.texts, rows.terms))
 
     def _take(self, tickets: Sequence[bytes]) -> tuple[Ints, Held]:
         """Which of the rows were waiting, and those rows at today's widths."""
@@ -211,7 +220,8 @@ class Supervised(Task):
             np.full((n_rows, N_NOTES), np.nan),
             [] if self.learner.reads_text else None,
         )
-        found = self._pending.take(tickets, held)
+        found, terms = self._pending.take(tickets, held)
+        held = held._replace(terms=terms)
         return np.array(found, np.int64), held if len(found) == n_rows else held.take(slice(len(found)))
 
     def _judge(self, rows: Rows, held: Held, places: Ints) -> list[Event]:
@@ -230,6 +240,14 @@ class Supervised(Task):
                 rows_ago = fields.pop("rows_ago") * max(1.0, number / (n_watched + position + 1))
                 events.append((position, fields | {"began": max(0, round(number - rows_ago))}))
         return events
+
+
+def _as_they_were(truths: Rows, held: Held) -> Rows:
+    """The waiting rows, with these labels."""
+    weights = None if np.isnan(held.notes[:, WEIGHT]).all() else held.notes[:, WEIGHT].copy()
+    return truths._replace(
+        features=held.features, own_features=held.own_features, texts=held.texts, terms=held.terms, weights=weights
+    )
 
 
 def _independent_parts(tickets: list[bytes], due: list[bytes]) -> Iterator[slice]:
