@@ -10,23 +10,41 @@ import pyarrow.csv
 START, HOUR, DAY = 1_700_000_000, 3600, 86_400
 
 
-def fraud(n_rows=200_000):
+def payments(n_rows=200_000, n_cards=2000, n_days=365):
+    """Each card has its own pace, usual amount and shops. A thief pays several times in minutes, and more than usual.
+
+    Owners have such bursts too, and what is a lot for one card is little for another, so no field alone gives a thief
+    away. Returns the columns in order of time, and which payments were frauds.
+    """
     rng = np.random.default_rng(1)
-    times = START + np.sort(rng.integers(365 * DAY, size=n_rows))
-    size, abroad, channel = rng.normal(size=n_rows), rng.random(n_rows) < 0.1, rng.choice(["shop", "web"], n_rows)
-    odds = np.exp(-9.1 + 1.5 * size + 2.5 * abroad + 1.5 * (channel == "web"))
-    disputed = np.flatnonzero(rng.random(n_rows) < odds / (1 + odds))
-    arrivals = times[disputed] + rng.integers(DAY, 45 * DAY, len(disputed))
+    pace, usual = rng.lognormal(0, 0.6, n_cards), rng.normal(3.5, 1.0, n_cards)
+    is_theft = rng.random(n_rows) < 0.0015  # Of outings, each of which has one payment or more.
+    lengths = np.where(is_theft, 2 + rng.poisson(2, n_rows), rng.geometric(0.85, n_rows))
+    outing = np.arange(n_rows).repeat(lengths)[:n_rows]
+    card, is_fraud = rng.choice(n_cards, n_rows, p=pace / pace.sum())[outing], is_theft[outing]
+    waited = rng.exponential(np.where(is_fraud, 240, 1500)).cumsum()
+    times = START + rng.integers(n_days * DAY, size=n_rows)[outing] + waited - waited[outing.searchsorted(outing)]
+    is_strange = rng.random(n_rows) < np.where(is_fraud, 0.8, 0.1)
+    shop = np.where(is_strange, rng.integers(200, size=n_rows), (7 * card + rng.integers(5, size=n_rows)) % 200)
+    columns = {
+        "at": times.astype(int),
+        "card": np.char.add("c", card.astype(str)),
+        "merchant": np.char.add("m", shop.astype(str)),
+        "amount": np.exp(usual[card] + rng.normal(1.0 * is_fraud, 0.5)).round(2),
+        "abroad": rng.random(n_rows) < np.where(is_fraud, 0.25, 0.08),
+        "channel": np.where(rng.random(n_rows) < np.where(is_fraud, 0.7, 0.4), "web", "shop"),
+    }
+    order = np.argsort(times)
+    return {"payment": np.arange(n_rows)} | {name: values[order] for name, values in columns.items()}, is_fraud[order]
+
+
+def fraud(**sizes):
+    columns, is_fraud = payments(**sizes)
+    disputed = np.flatnonzero(is_fraud)
+    arrivals = columns["at"][disputed] + np.random.default_rng(4).integers(DAY, 45 * DAY, len(disputed))
     order = np.argsort(arrivals)
-    amounts = np.exp(3.5 + size).round(2)
     return {
-        "payments": {
-            "payment": np.arange(n_rows),
-            "at": times,
-            "amount": amounts,
-            "abroad": abroad,
-            "channel": channel,
-        },
+        "payments": columns,
         "chargebacks": {"disputed": disputed[order], "at": arrivals[order], "reason": ["stolen card"] * len(order)},
     }
 

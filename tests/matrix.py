@@ -1,17 +1,22 @@
 """Every meaningful combination of task, late labels, groups and lags; a stream for each; and a plain oracle.
 
+A few more cases have *history*: `entities`, and a lag by time.
+
 The stream comes in phases. With late labels, a phase's labels come after all its rows. The oracle drives bare learners,
 one row at a time, and knows nothing of schemas, stores, tickets or batches.
 """
 
 import copy
 import itertools
+import statistics
 from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import pytest
 
+from tests.history import history_columns
 from tests.kit import Driver
 from tideturn.learners.base import Shape
 from tideturn.learners.registry import create_learner
@@ -28,9 +33,10 @@ class Case(NamedTuple):
     is_late: bool
     is_grouped: bool
     has_lags: bool
+    has_history: bool = False
 
     def __str__(self):
-        return "-".join([self.task, *itertools.compress(["late", "groups", "lags"], self[1:])])
+        return "-".join([self.task, *itertools.compress(["late", "groups", "lags", "history"], self[1:])])
 
     @property
     def options(self):
@@ -38,6 +44,8 @@ class Case(NamedTuple):
         options |= {"calendar": False, "ignore": ["shop"], "missing_values": list(map(str, MARKERS))}
         options |= {"group_by": "shop"} if self.is_grouped else {}
         options |= {"lags": [1, 50]} if self.has_lags else {}
+        if self.has_history:
+            options |= {"entities": ["card"], "windows": ["30s"], "ignore": ["shop", "card"], "lags": [1, "50s"]}
         return options | ({"settings": {"warm_up": 100, "k": 2, "refresh": 40}} if self.task == "clustering" else {})
 
     def phases(self):
@@ -52,6 +60,7 @@ class Case(NamedTuple):
                     shop, value = 9, 0.5 - n
                 label = value if self.task == "regression" else "up" if value > 0 else "down"
                 row = {"id": n, "at": START + 1000 * phase + n % ROWS_PER_PHASE, "shop": f"s{shop}", "x": x, "z": z}
+                row |= {"card": n * n % 11} if self.has_history else {}
                 if n > 20:
                     row["x"] = MARKERS[n % 2] if rng.random() < 0.05 else x + 4 * (self.task == "clustering") * phase
                     label = -999 if rng.random() < 0.05 else label
@@ -64,15 +73,35 @@ class Case(NamedTuple):
 _FLAGS = list(itertools.product([False, True], repeat=3))
 # A clusterer learns from no label, so neither late ones nor lags of them have a meaning.
 CASES = [Case(task, *flags) for task in LEARNERS for flags in _FLAGS if task != "clustering" or not any(flags[::2])]
+CASES += [Case("classification", True, True, True, True), Case("regression", False, True, True, True)]
+CASES += [Case("regression", True, False, True, True)]
+_N_EARLY, _N_LATE = 3, 6  # The columns of history that exist before any row, and those that come with x and z.
+
+
+def _histories(case):
+    """By id, in the schema's order."""
+    if not case.has_history:
+        return defaultdict(list)
+    frame = pd.DataFrame([row for rows, _ in case.phases() for row in rows])
+    frame["x"] = frame["x"].mask(frame["x"].isin(MARKERS)).astype(float)
+    return history_columns(frame, "card", ["x", "z"], windows=["30s"]).sort_index(axis=1).to_numpy().tolist()
+
+
+def _at_time(series, times, now, seconds):
+    """The label of the row nearest to that long ago, if it is within a third of the usual step."""
+    step = statistics.median_low(np.diff(times[-16:]).tolist() or [0])
+    distance, position = min(((abs(now - seconds - time), n) for n, time in enumerate(times)), default=(np.inf, 0))
+    return series[position] if distance < max(min(step, seconds) / 3, 0.001) else None
 
 
 class _Learner:
     def __init__(self, case, is_shared=False):
         self.is_regression, self.classes = case.task == "regression", []
-        self.n_values = (0 if self.is_regression else 4,) * 2 * case.has_lags + (0, 0)
+        self.n_values = (0 if self.is_regression else 4,) * 2 * case.has_lags + (0,) * _N_EARLY * case.has_history
+        early, self.n_values = self.n_values, self.n_values + (0,) * (2 + _N_LATE * case.has_history)
         self.learner = create_learner(case.task, LEARNERS[case.task], {})
         if is_shared:  # It has the lags before any row has shown the other fields.
-            self.learner.reshape(Shape(self.n_values[:-2]))
+            self.learner.reshape(Shape(early))
         self.learner.reshape(Shape(self.n_values))
 
     def predict(self, features):
@@ -97,14 +126,19 @@ class _Learner:
 class _Supervised:
     def __init__(self, case):
         self.case, self.series, self.waiting = case, defaultdict(list), {}
+        self.times, self.histories = defaultdict(list), _histories(case)
         self.learned = _Learner(case, True), defaultdict(lambda: _Learner(case)), defaultdict(lambda: [0.0, 0])
 
     def predict(self, row, frozen):
         (shared, own, standings), group = self.learned, row["shop"] * self.case.is_grouped
         series = self.series[group]
         lags = [series[-lag] if len(series) >= lag else None for lag in (1, 50) if self.case.has_lags]
+        if self.case.has_history:
+            lags[1] = _at_time(series, self.times[group], row["at"], 50)
+        self.times[group].append(row["at"])
         numbers = {None: np.nan, "up": 1.0, "down": 2.0}
-        features = [*(numbers.get(lag, lag) for lag in lags), np.nan if row["x"] in MARKERS else row["x"], row["z"]]
+        history, own_values = self.histories[row["id"]], [np.nan if row["x"] in MARKERS else row["x"], row["z"]]
+        features = [*(numbers.get(lag, lag) for lag in lags), *history[:_N_EARLY], *own_values, *history[_N_EARLY:]]
         said = [model.predict(features) for model in ([shared, own[group]] if group else [shared])]
         self.waiting[row["id"]] = group, len(series), features, said
         series.append(None)

@@ -58,6 +58,7 @@ GROUPS = {"group_by": "colour", "max_full_groups": 2}
         case("regression", "linear", lags=2, **FIELDS, **GROUPS),
         case("regression", "compact", **GROUPS),
         case("clustering", "kmeans", **GROUPS),
+        case("regression", "linear", entities=["token", "count"], max_entities=20),
     ],
 )
 def test_the_pipeline_takes_series_scalings_and_groups(options):
@@ -79,6 +80,19 @@ def test_a_series_takes_late_labels():
     assert not JoinFields(driver.pipeline.spec).labels(labels)[1]
     finished(driver.pipeline.learn_pending(tickets, labels))
     assert driver.pipeline.task.labelled == 50
+
+
+@OTHERS
+def test_histories_and_lags_take_times_in_any_order():
+    options = {"lags": ["1m", "5m"], "horizon": "1m", "entities": ["card"], "late_labels": True, "id": "id"}
+    driver, rng = Driver(task="regression", learner="linear", time="at", **options), np.random.default_rng(0)
+    rows = [{"at": 1.7e9 + n + rng.normal(0, 9) if n % 50 else None, "card": n % 3, "x": 0.5} for n in range(N_ROWS)]
+    for part in (rows[:1], rows[1:]):
+        driver.pipeline.predict(driver.reader.read(encoded(part)))
+        outcome = driver.pipeline.process(driver.reader.read(encoded(part)))
+        tickets = [ticket for _, answers in outcome.answers for ticket in answers.tickets]
+        finished(driver.pipeline.learn_pending(tickets, driver.reader.read(encoded([{"label": 1}] * len(part)))))
+    assert driver.pipeline.task.labelled > N_ROWS / 4
 
 
 @OTHERS

@@ -11,9 +11,9 @@ from tideturn import Classifier, Regressor
 from tideturn.generators import Stream
 
 
-def features_seen(records, **options):
+def features_seen(records, driver=None, **options):
     """What the learner is given, by name."""
-    driver, seen = Driver(learner="linear", **options), []
+    driver, seen = driver or Driver(learner="linear", **options), []
     learn = driver.pipeline.task.process
 
     def spy(rows, *arguments, **keywords):
@@ -22,6 +22,7 @@ def features_seen(records, **options):
 
     driver.pipeline.task.process = spy
     driver.send(records[:1]).send(records[1:])
+    del driver.pipeline.task.process
     return pd.DataFrame(seen), driver
 
 

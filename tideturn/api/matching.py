@@ -8,6 +8,7 @@ from tideturn.api.tables import Table
 from tideturn.errors import DataError
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.features.fields import field_of_column
+from tideturn.pipeline.features.histories import HISTORY_COLUMN
 
 _NAMES_SHOWN = 5
 
@@ -57,9 +58,12 @@ def are_names(columns: list[str]) -> bool:
 def _sources(pipeline: Pipeline) -> list[str]:
     """The fields of the input that the features come from."""
     spec = pipeline.spec
-    deriving, lags = {spec.time, *spec.features}, spec.lag_fields
+    deriving = {spec.time, *spec.features}
+    filled = {*spec.lag_fields, *filter(HISTORY_COLUMN.search, pipeline.schema.features)}  # From earlier rows.
     features = [
-        field_of_column(name) for name in pipeline.schema.features if name not in lags and pipeline.schema.is_read(name)
+        field_of_column(name)
+        for name in pipeline.schema.features
+        if name not in filled and pipeline.schema.is_read(name)
     ]
     sources = [stem if (stem := name.rpartition(":")[0]) in deriving else name for name in features]
     return list(dict.fromkeys(sources))

@@ -29,7 +29,7 @@ Encoding = Annotated[str | None, Option(help="The file's encoding, if not UTF-8"
 Decimal = Annotated[str | None, Option(help="The file's decimal mark, if its numbers leave that open")]
 Horizon = Annotated[
     str | None,
-    Option(help="For clustream: the last so many rows, or a duration such as 6h. For a forecast: rows ahead"),
+    Option(help="Rows, or a duration such as 6h. For a forecast: how far ahead. For clustream: how far back"),
 ]
 
 

@@ -10,8 +10,9 @@ from typing import Any, Self
 import msgspec
 
 from tideturn.errors import BadRecordError, StateError, TideturnError
+from tideturn.pipeline.features.entities import entity_keys
 from tideturn.pipeline.features.fields import describe_fields, stored_shape
-from tideturn.pipeline.features.rows import Rows, Use
+from tideturn.pipeline.features.rows import Rows, Use, some_of
 from tideturn.pipeline.features.schema import Schema
 from tideturn.pipeline.features.transforms import Transforms
 from tideturn.pipeline.groups.cache import GroupCache, GroupCounts, group_of_entry, is_first_piece
@@ -63,6 +64,7 @@ class Pipeline:
         self.transforms = GroupTransforms(spec, self.schema, groups) if groups else Transforms(spec, self.schema)
         self.task = task_type(spec)(Context(spec, self.schema, partition, self.store, groups))
         if schema is None:
+            self.transforms.follow({})
             self.task.reshape(self.schema.shape)
         self.rows = 0  # Rejected ones included.
         self.changes = 0
@@ -161,7 +163,7 @@ class Pipeline:
         return self.task.target_problem() if self.rows > sum(self.rejections.values()) else None
 
     def warnings(self) -> list[str]:
-        return self.task.warnings()
+        return self.transforms.warnings() + self.task.warnings()
 
     def save_groups(self) -> Iterator[None]:
         """Bring the store up to date, with a pause after each record. `state` does what is left of this."""
@@ -243,6 +245,7 @@ class Pipeline:
         if self.spec.weight and use is not Use.QUERY:
             weights = read_weights(batch.values_of(self.spec.weight), self.spec.cell_makers(), batch.unreadable)
             batch.weights = weights if batch.weights is None else weights * batch.weights
+        batch.entities = entity_keys(self.spec, batch) if self.spec.entities else None
         for stop in (*sorted(batch.unreadable), len(batch.labels)):
             while row < stop and not (strict and outcome.rejected):
                 began, first = time.perf_counter(), row
@@ -269,6 +272,8 @@ class Pipeline:
     def _admit(self, batch: Batch, row: int, flags: int) -> None:
         if (replaced := self.schema.admit(batch, row, flags)) is not None:
             self.task.replace_class(replaced)
+        if self.transforms.has_new_columns:
+            self.transforms.follow(batch.features_of(row))
         if (shape := self.schema.shape) != self.task.shape:
             self.task.reshape(shape)
 
@@ -276,7 +281,9 @@ class Pipeline:
         rows, flags = self.schema.encode(batch, first, stop, use)
         if (n_rows := len(rows.labels)) and self.transforms.active:
             groups = outcome.groups and outcome.groups[first : first + n_rows]
-            rows = self.transforms.apply(rows._replace(first_number=self.rows + first, groups=groups), use)
+            entities = some_of(batch.entities, slice(first, first + n_rows))
+            rows = rows._replace(first_number=self.rows + first, groups=groups, entities=entities)
+            rows = self.transforms.apply(rows, use)
         if self.task.learner.reads_text:
             rows = rows._replace(texts=[self.schema.texts_of(batch, first + i) for i in range(n_rows)])
         return rows, flags

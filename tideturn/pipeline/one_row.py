@@ -38,7 +38,7 @@ class RowRunner:
         self._makers = spec.cell_makers()
         self._is_plain = not (spec.derives_fields or spec.nested_names or spec.group_by or spec.holds_rows)
         self._is_plain &= not spec.weight
-        self._is_plain &= not pipeline.task.learner.reads_text
+        self._is_plain &= not (spec.entities or pipeline.task.learner.reads_text)
         self._layouts: dict[tuple[Any, ...], _Layout] = {}
         self._latest: Any = None  # The dict that a layout's batch now holds.
         self.changes: list[dict[str, Any]] = []

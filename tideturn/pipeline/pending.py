@@ -55,6 +55,11 @@ def tickets_for(positions: Ints, groups: Sequence[str] | None) -> list[bytes]:
     return tickets if groups is None else list(map(bytes.__add__, tickets, map(str.encode, groups)))
 
 
+def claims_of(positions: Ints) -> Ints:
+    """Where a forecast waits for the late label of the row at each position. No row has such a position of its own."""
+    return -2 - positions
+
+
 def positions_in(tickets: Sequence[bytes]) -> Ints:
     return np.frombuffer(b"".join(map(_fixed_part, tickets)), _TICKET)["position"].astype(np.int64)
 
@@ -82,6 +87,14 @@ class Pending:
             padded = np.ascontiguousarray(held.terms).view(f"S{8 * held.terms.shape[1]}")
             rows = map(bytes.__add__, rows, padded.ravel().tolist())
         self._store.put_many(dict(zip(tickets, rows, strict=True)))
+
+    def move(self, tickets: Sequence[bytes], new_tickets: Sequence[bytes]) -> None:
+        """Those of the rows that are waiting go on waiting under new tickets."""
+        rows = self._store.take_many(tickets)
+        self._store.put_many({ticket: row for ticket, row in zip(new_tickets, rows, strict=True) if row})
+
+    def drop(self, tickets: Sequence[bytes]) -> None:
+        self._store.take_many(tickets)
 
     def take(self, tickets: Sequence[bytes], into: Held) -> tuple[list[int], Ints | None]:
         """Remove the rows, and return which of them there were, and their terms. They fill `into` from its start."""

@@ -13,7 +13,7 @@ from tideturn.learners.detector import ROWS_BETWEEN_FALSE_ALARMS
 from tideturn.learners.registry import learner_type, resolve_name, validated, vouch_for
 from tideturn.pipeline.input.cells import CellMakers
 from tideturn.pipeline.input.spellings import MISSING_VALUES
-from tideturn.pipeline.input.times import TimeReader, check_time_format
+from tideturn.pipeline.input.times import TimeReader, check_time_format, seconds_in
 
 _SUPERVISED = ["classification", "regression"]
 _ONLY_FOR = {
@@ -31,6 +31,9 @@ _ONLY_FOR = {
 # are policy, which may change while the model is kept.
 IDENTITY = ("task", "target", "horizon", "label_delay", "group_by", "learner")
 FREE_ON_LOADING = ("target",)  # A model from a file may be used on data that has another name for it.
+
+_WINDOWS, _ROW_WINDOWS = ("10m", "1h", "1d"), (10, 100, 1000)
+_MAX_ENTITIES = 100_000
 
 
 class Spec(msgspec.Struct, frozen=True, kw_only=True):
@@ -56,8 +59,11 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     missing_values: frozenset[str] = frozenset(MISSING_VALUES)
     features: dict[str, Literal["log", "zscore", "range", "ip"] | list[str]] = {}
     calendar: bool | None = None
-    lags: Annotated[int, Meta(ge=0, le=1000)] | list[Annotated[int, Meta(ge=1, le=1_000_000)]] = 0
-    horizon: Annotated[int, Meta(ge=0, le=100_000)] = 0
+    lags: Annotated[int, Meta(ge=0, le=1000)] | list[Annotated[int, Meta(ge=1, le=1_000_000)] | str] = 0
+    horizon: Annotated[int, Meta(ge=0, le=100_000)] | str = 0  # Here and in `lags`, text is a duration.
+    entities: Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(max_length=8)] = []
+    windows: Annotated[list[str], Meta(max_length=8)] = []
+    max_entities: Annotated[int, Meta(ge=1, le=10_000_000)] = _MAX_ENTITIES
     label_delay: Annotated[int, Meta(ge=0, le=1_000_000)] = 0
     class_weights: dict[str, Annotated[float, Meta(ge=1e-9, le=1e9)]] = {}
     thresholds: dict[str, Annotated[float, Meta(gt=0, le=1)]] = {}
@@ -76,12 +82,13 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     def named_fields(self) -> set[str]:
         """Every field that a key names."""
         listed = self.ignore | self.numeric | self.categorical | self.text
-        return {*self.roles, *listed, *self.features, *filter(None, [self.group_by, self.weight])}
+        return {*self.roles, *listed, *self.features, *self.entities, *filter(None, [self.group_by, self.weight])}
 
     @property
     def nested_names(self) -> list[str]:
         """The fields that readers must find by name, and that may lie inside an object."""
-        return [name for name in (*self.roles, *self.features, self.group_by or "", self.weight or "") if "." in name]
+        names = (*self.roles, *self.features, *self.entities, self.group_by or "", self.weight or "")
+        return [name for name in names if "." in name]
 
     @property
     def holds_rows(self) -> bool:
@@ -105,7 +112,18 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def uses_times(self) -> bool:
         """Whether the model itself has a use for each row's time."""
-        return self.has_calendar or (bool(self.time) and self.task == "clustering")
+        is_needed = self.task == "clustering" or bool(self.entities) or self.is_dated
+        return self.has_calendar or (bool(self.time) and is_needed)
+
+    @property
+    def is_dated(self) -> bool:
+        """Whether a lag or the horizon is a duration."""
+        return isinstance(self.horizon, str) or bool(self.dated_lags)
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether the order of rows has a meaning, so that they must not be shuffled."""
+        return bool(self.lags or self.horizon or self.label_delay or self.entities)
 
     def cell_makers(self) -> CellMakers:
         return CellMakers(self.missing_values, self.decimal)
@@ -114,11 +132,38 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
         return TimeReader(self.timezone, self.time_format, self.cell_makers())
 
     @property
-    def lag_fields(self) -> dict[str, int]:
-        """Each lag's feature, and how many rows before the predicted one it looks."""
-        nearest = max(1, self.horizon)
+    def rows_ahead(self) -> int:
+        """The horizon as row-counted lags see it. One that is a duration lets them begin with the row's own target."""
+        return 1 if isinstance(self.horizon, str) else self.horizon
+
+    @property
+    def seconds_ahead(self) -> float:
+        """The horizon if it is a duration, and otherwise 0."""
+        return seconds_in(self.horizon) if isinstance(self.horizon, str) else 0.0
+
+    @property
+    def lag_fields(self) -> dict[str, int | str]:
+        """Each lag's feature, and how many rows or how long before the predicted one it looks."""
+        nearest = max(1, self.rows_ahead)
         lags = self.lags if isinstance(self.lags, list) else range(nearest, nearest + self.lags)
-        return {f"{self.target or 'y'}:lag{lag}": lag for lag in lags}
+        return {f"{self.target or 'y'}:lag{''.join(str(lag).split())}": lag for lag in lags}
+
+    @property
+    def row_lags(self) -> dict[str, int]:
+        return {name: lag for name, lag in self.lag_fields.items() if isinstance(lag, int)}
+
+    @property
+    def dated_lags(self) -> dict[str, float]:
+        """In seconds."""
+        return {name: seconds_in(lag) for name, lag in self.lag_fields.items() if isinstance(lag, str)}
+
+    @property
+    def window_lengths(self) -> dict[str, float]:
+        """The windows of the entities' histories by name, shortest first: in seconds or, with no `time`, in rows."""
+        if not self.time:
+            return {f"{n_rows}_rows": n_rows for n_rows in _ROW_WINDOWS}
+        windows = sorted(self.windows or _WINDOWS, key=seconds_in)
+        return {"".join(window.split()): seconds_in(window) for window in windows}
 
     @property
     def declared_fields(self) -> dict[str, bool]:
@@ -158,7 +203,10 @@ def resolve(options: dict[str, Any], stored: Spec | None = None, exempt: Collect
     # A field that the options give one type leaves the stored list of the other.
     for key, other in (("numeric", "categorical"), ("categorical", "numeric")) if stored else ():
         kept[other] = kept[other] - validated({key: options.get(key, ())}, Spec, "pipeline key").named_fields
-    asked = validated(kept | options, Spec, "pipeline key")
+    if options.get("entities") == []:  # The keys that only they use go with them.
+        kept |= {"windows": [], "max_entities": _MAX_ENTITIES}
+    counts = {key: _as_counts(options[key]) for key in ("lags", "horizon") if key in options}
+    asked = validated(kept | options | counts, Spec, "pipeline key")
     learner = resolve_name(asked.task, asked.learner)
     settings = asked.settings
     if stored and (stored.task, stored.learner) == (asked.task, learner):
@@ -180,6 +228,13 @@ def changed_keys(before: Spec, after: Spec) -> list[str]:
     return [key for key in Spec.__struct_fields__ if getattr(before, key) != getattr(after, key)]
 
 
+def _as_counts(value: Any) -> Any:
+    """From a command line a number of rows comes as text, and must not be taken for a duration."""
+    if isinstance(value, list | tuple):
+        return list(map(_as_counts, value))
+    return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+
+
 def _refuse_contradiction(spec: Spec) -> None:
     transformed = {name for name, rule in spec.features.items() if rule != "ip"}
     for name in sorted((spec.numeric | transformed) & spec.categorical):
@@ -193,9 +248,11 @@ def _refuse_contradiction(spec: Spec) -> None:
     for key, tasks in _ONLY_FOR.items():
         if getattr(spec, key) and spec.task not in tasks:
             raise ConfigError(f"`{key}` is for {' and '.join(tasks)}, but the task is {spec.task}")
-    if min(spec.lag_fields.values(), default=spec.horizon) < spec.horizon:
+    _check_durations(spec)
+    _check_entities(spec)
+    if min(spec.row_lags.values(), default=math.inf) < spec.rows_ahead:
         raise ConfigError(f"a forecast {spec.horizon} rows ahead cannot know a lag under {spec.horizon}")
-    if spec.label_delay and (spec.horizon or min(spec.lag_fields.values(), default=math.inf) <= spec.label_delay):
+    if spec.label_delay and (spec.horizon or min(spec.row_lags.values(), default=math.inf) <= spec.label_delay):
         raise ConfigError("`label_delay` cannot go with a `horizon`, or with a lag that it would hide")
     if spec.late_labels and spec.label_delay:
         raise ConfigError("`label_delay` imitates late labels, so it cannot go with real ones")
@@ -207,6 +264,31 @@ def _refuse_contradiction(spec: Spec) -> None:
         check_time_format(spec.time_format)
         if not spec.time:
             raise ConfigError("`time_format` needs a `time` field")
+
+
+def _check_durations(spec: Spec) -> None:
+    listed = spec.lags if isinstance(spec.lags, list) else []
+    for key, lengths in (("lags", listed), ("horizon", [spec.horizon]), ("windows", spec.windows)):
+        for duration in (length for length in lengths if isinstance(length, str)):
+            if not 0 < seconds_in(duration) < math.inf:
+                raise ConfigError(f"a duration in `{key}` must be longer than zero, and finite")
+            if not spec.time:
+                raise ConfigError(f"a duration in `{key}` needs a `time` field")
+    if spec.horizon and any(isinstance(lag, str) != isinstance(spec.horizon, str) for lag in listed):
+        raise ConfigError("listed `lags` count back from the `horizon`, so both must be rows or both durations")
+    if min(spec.dated_lags.values(), default=math.inf) < spec.seconds_ahead:
+        raise ConfigError(f"a forecast {spec.horizon} ahead cannot know a lag under {spec.horizon}")
+
+
+def _check_entities(spec: Spec) -> None:
+    if not spec.entities and (spec.windows or spec.max_entities != _MAX_ENTITIES):
+        raise ConfigError(f"`{'windows' if spec.windows else 'max_entities'}` needs `entities`")
+    for name in spec.entities:
+        if name in (spec.target, spec.time):
+            role = "target" if name == spec.target else "time"
+            raise ConfigError(f"{name!r} is the {role}, so it cannot be one of the `entities`")
+        if spec.entities.count(name) > 1:
+            raise ConfigError(f"{name!r} is listed twice in `entities`")
 
 
 def _refuse_conflict(spec: Spec, stored: Spec, exempt: Collection[str]) -> None:

@@ -24,12 +24,15 @@ def warm_up(spec: Spec) -> None:
     options |= {"group_by": "category", "max_full_groups": 1} if spec.group_by else {}
     options |= {"features": {"number": "zscore"}} if spec.features else {}
     options |= {"lags": 1} if spec.lags or spec.holds_rows else {}
+    options |= {"time": "at", "calendar": False, "lags": [1, "5s"]} if spec.is_dated else {}
+    options |= {"entities": ["category"]} if spec.entities else {}
     stage, joiner = ModelStage(Pipeline(resolve(options))), Joiner(Store(), Routing())
     # The labels change near the end, so that there is a change to explain.
     rows = [
         {"id": n, "number": float(n % 7), "category": "ab"[n % 2], "label": (n + (n > _N_ROWS * 0.8)) % 2}
         for n in range(_N_ROWS)
     ]
+    rows = [row | {"at": 1.7e9 + n} for n, row in enumerate(rows)] if spec.is_dated else rows
     batch = RecordReader(stage.pipeline.spec).read(rows)
     for notes in finished(stage.process(Decoded(batch, Records(0, list(range(_N_ROWS)))))).notes:
         for _, lessons in joiner.join(notes, 0.0):

@@ -1,4 +1,4 @@
-"""Which line of a table each entity has: a hash index, and a list in order of use, from whose end the stale are taken."""
+"""Which line of a table each entity has: a hash index, and a list in order of use, which shows the stalest."""
 
 import numpy as np
 

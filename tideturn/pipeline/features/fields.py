@@ -12,7 +12,7 @@ import numpy as np
 from tideturn.learners.base import Names, Shape
 from tideturn.pipeline.input.cells import LARGEST_EXACT, as_json_value
 
-RETIRED, LAG = re.compile(r" \(retired, column \d+\)$"), re.compile(r":lag\d+$")
+RETIRED, LAG = re.compile(r" \(retired, column \d+\)$"), re.compile(r":lag\d[\d.]*[smhdw]?$")
 _SECOND_COLUMN = re.compile(r" \(as (text|number)\)$")
 _SHOWN_LENGTH = 100  # Of a category. Its identity is the hash of the whole text.
 

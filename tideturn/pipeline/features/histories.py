@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -238,11 +237,10 @@ class Histories:
         totals = np.empty((1 + numbers.shape[1], len(self._windows)))
         n_columns = _FIRST_TOTAL + totals.size + 2 * numbers.shape[1] + categories.shape[1]
         described = np.full((len(keys), n_columns), np.nan)
-        tables: Any = self._entities, self._index, self._usuals, self._prints, self._pool, self._counters
-        rows: Any = map(np.ascontiguousarray, (keys, times, numbers, categories))
-        _describe_rows(
-            *(*tables, self._most_slots, self._most_buckets, self._windows, *rows, advance, totals, described)
-        )
+        tables = self._entities, self._index, self._usuals, self._prints, self._pool, self._counters
+        limits, dense = (self._most_slots, self._most_buckets, self._windows), np.ascontiguousarray
+        rows = dense(keys), dense(times), dense(numbers), dense(categories)
+        _describe_rows(*tables, *limits, *rows, advance, totals, described)
         return described
 
     def state(self) -> Arrays:

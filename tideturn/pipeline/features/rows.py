@@ -35,6 +35,10 @@ class Rows(NamedTuple):
     latest: Floats | None = None
     terms: Ints | None = None  # [row, term], for a learner that `reads_terms`; None if no row has any.
     weights: Floats | None = None
+    entities: Ints | None = None  # [row, entity field], as `entity_keys` gives them.
+    # With a horizon that is a duration, the positions that `fill_dated_lags` returns.
+    origins: Ints | None = None
+    expired: Ints | None = None
 
     def unlabelled(self) -> "Rows":
         n_rows = len(self.labels)

@@ -286,6 +286,11 @@ class Schema:
         self._class_dictionary = with_capacity(arrays["classes"][None], self._max_classes)[0]
         self._add_features({name: declared[name] for name in declared.keys() - self.features})
 
+    def add_numbers(self, names: list[str]) -> None:
+        """Give each a column that a transform will fill, unless it has one. `max_features` does not limit these."""
+        if new := set(names).difference(self.features):
+            self._add_features(dict.fromkeys(new, False))
+
     def is_read(self, name: str) -> bool:
         """Whether a feature can still get values."""
         return self._spec.is_feature(field_of_column(name)) and not RETIRED.search(name)

@@ -1,10 +1,13 @@
-"""Features that depend on earlier rows: running scalings and lags."""
+"""Features that depend on earlier rows: running scalings, lags, and entities' histories."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from tideturn.learners.base import UNLABELLED, Arrays, Floats, Ints, Records
+from tideturn.pipeline.features.dated_series import Durations, Holder, fill_dated_lags, fill_in_dated_targets
+from tideturn.pipeline.features.entities import EntityFeatures
 from tideturn.pipeline.features.rows import Rows, Use
 from tideturn.pipeline.features.scalings import KINDS, new_scalings, scale_rows
 from tideturn.pipeline.features.schema import Schema
@@ -13,7 +16,10 @@ from tideturn.pipeline.spec import Spec
 
 
 class Transforms:
-    """For a pipeline whose rows are one series. Its fields are declared, so a schema has them from the start."""
+    """For a pipeline whose rows are one series.
+
+    Scaled fields and lags are declared, so a schema has them from the start. Entities' columns come with `follow`.
+    """
 
     def __init__(self, spec: Spec, schema: Schema) -> None:
         self._spec, self._schema = spec, schema
@@ -23,31 +29,52 @@ class Transforms:
             if isinstance(rule, str) and rule in KINDS
         ]
         self._scalings, self._scales = new_scalings(self.rules)
-        lags = [(schema.features.index(name), lag - spec.horizon) for name, lag in spec.lag_fields.items()]
+        lags = [(schema.features.index(name), lag - spec.rows_ahead) for name, lag in spec.row_lags.items()]
         self._lags = np.array(lags, np.int64).reshape(-1, 2)
         self._series = new_series(self._lags[:, 1].max(initial=1))
-        self._is_series = bool(lags or spec.holds_rows)
-        self.active = bool(self.rules) or self._is_series
+        self._is_series, self._is_dated = bool(spec.lags or spec.holds_rows), spec.is_dated
+        columns = np.array([schema.features.index(name) for name in spec.dated_lags], np.int64)
+        seconds = np.array(list(spec.dated_lags.values()), np.float64)
+        self._durations, self.dated_series = Durations(columns, seconds, spec.seconds_ahead, spec.label_delay), b""
+        self._entities, self._n_columns = [EntityFeatures(field, spec, schema, {}) for field in spec.entities], -1
+        self.active = bool(self.rules or self._entities) or self._is_series
+
+    @property
+    def has_new_columns(self) -> bool:
+        """Whether `follow` has anything to do."""
+        return bool(self._entities) and self._n_columns != len(self._schema.features)
+
+    def follow(self, values: Mapping[str, Any]) -> None:
+        """To be called at first, and when the schema has grown by a row with these values. It may grow further."""
+        for entity in self._entities:
+            entity.follow(values)
+        self._n_columns = len(self._schema.features)
 
     def apply(self, rows: Rows, use: Use) -> Rows:
         """The features are changed in place."""
+        self._add_histories(rows, use)
         if self.rules:
             self._scale(rows.features, use)
         if not self._is_series:
             return rows
-        return self._with_lags(rows, self._series[None], np.zeros(len(rows.labels), np.int64), use)
+        return self._with_lags(rows, self._series[None], [self], np.zeros(len(rows.labels), np.int64), use)
 
     def fill_in(self, truths: Rows, positions: Ints) -> None:
         """Note the labels of earlier rows, which have come late."""
-        fill_in_targets(self._series[None], np.zeros(len(positions), np.int64), positions, self._targets(truths))
+        self._fill_in(truths, positions, self._series[None], [self], np.zeros(len(positions), np.int64))
 
     def roll_back(self, earlier: "Transforms") -> None:
-        """The scalings go back, since a learner depends on them. The series is what has really happened, and stays."""
+        """The scalings go back, since a learner depends on them. Series and histories really happened, and stay."""
         n_earlier = len(earlier.rules)
         self._scalings[:n_earlier], self._scales[:, :n_earlier] = earlier._scalings, earlier._scales
 
+    def warnings(self) -> list[str]:
+        return [warning for entity in self._entities for warning in entity.warnings()]
+
     def state(self) -> Arrays:
-        return {"scalings": self._scalings, "scales": self._scales, "series": self._series}
+        arrays: Arrays = {"scalings": self._scalings, "scales": self._scales, "series": self._series}
+        arrays |= {"dated_series": np.frombuffer(self.dated_series, np.uint8)} if self._is_dated else {}
+        return arrays | {name: array for entity in self._entities for name, array in entity.state().items()}
 
     def restore(self, arrays: Arrays) -> None:
         """Scalings are only ever appended: that of a retired field stays, with nothing to do."""
@@ -56,16 +83,34 @@ class Transforms:
         self.rules = list(dict.fromkeys([*stored, *self.rules]))
         self._scalings, self._scales = extended_scalings(arrays["scalings"], arrays["scales"], self.rules)
         self._series = resized_series(arrays["series"], self._series)
+        self.dated_series = arrays["dated_series"].tobytes() if self._is_dated and "dated_series" in arrays else b""
+        self._entities = [EntityFeatures(field, self._spec, self._schema, arrays) for field in self._spec.entities]
+        self.follow({})
+
+    def _add_histories(self, rows: Rows, use: Use) -> None:
+        for column, entity in enumerate(self._entities):
+            assert rows.entities is not None
+            entity.fill(rows, rows.entities[:, column], use is not Use.QUERY)
 
     def _scale(self, features: Floats, use: Use) -> None:
         slots = np.zeros(len(features), np.int64)
         scale_rows(self._scalings[None], self._scales[None], slots, features, use is Use.LEARN)
 
-    def _with_lags(self, rows: Rows, table: Floats, slots: Ints, use: Use) -> Rows:
+    def _with_lags(self, rows: Rows, table: Floats, holders: Sequence[Holder], slots: Ints, use: Use) -> Rows:
+        """Each series has a line of the table, and a holder for its targets by time."""
         positions, latest = np.empty(len(slots), np.int64), np.empty(len(slots))
-        switches = use is not Use.QUERY, bool(self._spec.horizon)
-        fill_lags(table, slots, self._lags, rows.features, self._targets(rows), *switches, positions, latest)
+        features, targets, advance = rows.features, self._targets(rows), use is not Use.QUERY
+        fill_lags(table, slots, self._lags, features, targets, advance, bool(self._spec.horizon), positions, latest)
+        if self._is_dated:
+            assert rows.times is not None
+            found = fill_dated_lags(holders, slots, self._durations, rows.times, positions, targets, advance, features)
+            rows = rows._replace(origins=found[0], expired=found[1])
         return rows._replace(positions=positions, latest=latest)
+
+    def _fill_in(self, truths: Rows, positions: Ints, table: Floats, holders: Sequence[Holder], slots: Ints) -> None:
+        fill_in_targets(table, slots, positions, targets := self._targets(truths))
+        if len(self._durations.lags):
+            fill_in_dated_targets(holders, slots, positions, targets)
 
     def _targets(self, rows: Rows) -> Floats:
         if self._schema.has_numeric_target:

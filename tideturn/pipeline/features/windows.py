@@ -1,7 +1,7 @@
 """One entity's recent events, from which counts and sums over windows of time are read.
 
-The events are a linked list of *buckets*, the latest in time first. A bucket holds one event, so counts are exact, until
-an entity has too many. Then neighbours are merged, as in an exponential histogram, and a bucket that lies across the
+The events are a linked list of *buckets*, the latest in time first. A bucket holds one event, so counts are exact,
+until an entity has too many. Then neighbours are merged, as in an exponential histogram, and a bucket across the
 edge of a window counts in proportion. All the entities of a table take their buckets from one pool.
 """
 
@@ -12,7 +12,7 @@ from tideturn.learners.compiling import inline_kernel, kernel
 
 # The columns of the pool. The count is followed by a sum for each number.
 NEXT, FIRST, LAST, COUNT = range(4)
-# Line 0 is no bucket. It stands for the end of a list, and has the head of the free list and the number of lines in use.
+# Line 0 is no bucket. It ends each list, and holds the head of the free list and the number of lines in use.
 END, _FREE, N_LINES = 0, NEXT, COUNT
 
 MAX_BUCKETS = 64

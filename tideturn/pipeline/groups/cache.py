@@ -111,6 +111,10 @@ class GroupCache:
         size = group.record_bytes + more_bytes
         self._bytes, group.size = self._bytes + size - group.size, size
 
+    def note_growth(self, group: Group, n_bytes: int) -> None:
+        """For a part of a group's record that grows row by row."""
+        self._bytes, group.size = self._bytes + n_bytes, group.size + n_bytes
+
     def save_changes(self) -> Iterator[None]:
         """Put each changed record in the store, with a pause after each."""
         self._latest = None
@@ -174,12 +178,13 @@ class GroupCache:
         copies = filter(None, (self._pieces(_version(generation), name) for generation in range(KEPT_GENERATIONS)))
         versions = [stored, *(decode_group(b"".join(pieces)) for pieces in copies)]
         group, n_rollbacks = stored, len(self.counts.rollbacks)
+        series: dict[str, Any] = {"series": stored.series, "dated_series": stored.dated_series}
         while group.n_rollbacks < n_rollbacks:
             generation, n_rollbacks = self.counts.rollbacks[n_rollbacks - 1]
             if not (earlier := [version for version in versions if version.generation <= generation]):
-                return Group(shared_layout(Layout(stored.layout.learner)), series=stored.series)
+                return Group(shared_layout(Layout(stored.layout.learner)), **series)
             group = max(earlier, key=lambda version: version.generation)
-        return replace(group, series=stored.series)
+        return replace(group, **series)
 
     def _save(self, name: str, group: Group) -> None:
         generation = self.counts.generation

@@ -41,7 +41,9 @@ def pipeline_of_group(pipeline: Pipeline, name: str) -> Pipeline:
     series, (moments, scales) = pipeline.transforms.series_of([group])[0], split_scalings(group.scalings)
     moments = moments.copy()
     moments["feature"] = [group.layout.columns.index(feature) for feature in moments["feature"]]
-    own.transforms.restore({"scalings": moments, "scales": scales, "series": series})
+    arrays = {"scalings": moments, "scales": scales, "series": series}
+    arrays["dated_series"] = np.frombuffer(group.dated_series, np.uint8)
+    own.transforms.restore(pipeline.transforms.state() | arrays)  # The entities' histories are shared.
     own.task.adopt(pipeline.task, group)
     own.rows = int(series[COUNT])
     return own

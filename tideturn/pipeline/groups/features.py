@@ -7,7 +7,7 @@ from tideturn.learners.compiling import entry_kernel
 from tideturn.pipeline.features.rows import Rows, Use
 from tideturn.pipeline.features.scalings import SCALING, new_scalings, scale_rows
 from tideturn.pipeline.features.schema import Schema
-from tideturn.pipeline.features.series import fill_in_targets, resized_series
+from tideturn.pipeline.features.series import resized_series
 from tideturn.pipeline.features.transforms import Transforms, extended_scalings
 from tideturn.pipeline.groups.cache import GroupCache, Members
 from tideturn.pipeline.groups.records import CODE_BITS, Group, gather, scatter
@@ -43,7 +43,10 @@ def _recode(
 
 
 class GroupTransforms(Transforms):
-    """The shared model sees each row with its group's lags, and with the scalings and codes of all rows."""
+    """The shared model sees each row with its group's lags, and with the scalings and codes of all rows.
+
+    Entities' histories are of all rows too, since an entity may occur in several groups.
+    """
 
     def __init__(self, spec: Spec, schema: Schema, cache: GroupCache) -> None:
         super().__init__(spec, schema)
@@ -53,9 +56,13 @@ class GroupTransforms(Transforms):
         assert rows.groups is not None
         members = self._cache.members(rows.groups, use is not Use.QUERY)
         series = self.series_of(members.groups)
-        rows = self._with_lags(rows, series, members.slots, use)
+        self._add_histories(rows, use)
+        sizes = [len(group.dated_series) for group in members.groups] if self._is_dated else []
+        rows = self._with_lags(rows, series, members.groups, members.slots, use)
         if use is not Use.QUERY:
             scatter(members.groups, "series", series)
+            for group, size in zip(members.groups, sizes, strict=False):
+                self._cache.note_growth(group, len(group.dated_series) - size)
         own = rows.features.copy()
         if self.rules:
             self._scale(rows.features, use)
@@ -68,7 +75,7 @@ class GroupTransforms(Transforms):
         assert truths.groups is not None
         members = self._cache.members(truths.groups, True)
         series = self.series_of(members.groups)
-        fill_in_targets(series, members.slots, positions, self._targets(truths))
+        self._fill_in(truths, positions, series, members.groups, members.slots)
         scatter(members.groups, "series", series)
 
     def series_of(self, groups: list[Group]) -> Floats:
@@ -95,7 +102,7 @@ class GroupTransforms(Transforms):
         schema, capacity, groups = self._schema, self._spec.max_categories, members.groups
         features = np.array([f for f, name in enumerate(schema.features) if name in schema.categories], np.int64)
         keys = schema.category_keys(len(own))
-        for lag in set(self._lags[:, 0].tolist()).intersection(features.tolist()):
+        for lag in {*self._lags[:, 0].tolist(), *self._durations.features.tolist()}.intersection(features.tolist()):
             keys[:, lag] = np.nan_to_num(own[:, lag])  # The lag of a label is known by its class's code.
         lengths = np.array([len(group.codes) for group in groups]) // _PAIR_BYTES
         width = _PAIR_BYTES * int((lengths + len(features) * np.bincount(members.slots).clip(0, capacity)).max())

@@ -63,6 +63,7 @@ class Group:
     classes: bytes = b""  # The schema's code for each of the learner's classes.
     standing: bytes = b""
     weights: bytes = b""  # The learner's state, unless `model` is newer.
+    dated_series: bytes = b""  # It has no fixed length, so `dated_series.py` lays these out itself.
     # The rest is not stored.
     model: Any = None  # An `OwnModel`, for a learner whose state is of no fixed size.
     n_pieces: int = 0
@@ -71,15 +72,24 @@ class Group:
 
     @property
     def record_bytes(self) -> int:
-        parts = self.series, self.scalings, self.codes, self.classes, self.standing, self.weights
+        parts = self.series, self.scalings, self.codes, self.classes, self.standing, self.weights, self.dated_series
         return _OBJECT_BYTES + sum(map(len, parts))
 
 
 _stored_fields = attrgetter(
-    "layout", "generation", "n_rollbacks", "series", "scalings", "codes", "classes", "standing", "weights"
+    "layout",
+    "generation",
+    "n_rollbacks",
+    "series",
+    "scalings",
+    "codes",
+    "classes",
+    "standing",
+    "weights",
+    "dated_series",
 )
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(tuple[Layout, int, int, bytes, bytes, bytes, bytes, bytes, bytes]).decode
+_decode = msgspec.msgpack.Decoder(tuple[Layout, int, int, bytes, bytes, bytes, bytes, bytes, bytes, bytes]).decode
 
 
 @functools.lru_cache(maxsize=4096)

@@ -55,6 +55,8 @@ class Batch:
             self._columns[name] = self.values_of(name)
         return self._columns[name]
 
+    entities: Ints | None = None  # The pipeline fills this in from `values_of`.
+
     def __len__(self) -> int:
         return len(self.labels)
 

@@ -31,7 +31,7 @@ class ColumnReader:
 
     def read_matrix(self, matrix: NDArray[Any], labels: Any, names: Sequence[str]) -> Batch:
         """A 2-D array, with a name for each column."""
-        if self.spec.derives_fields or self.spec.group_by or self.spec.weight:
+        if self.spec.derives_fields or self.spec.group_by or self.spec.entities or self.spec.weight:
             return self.read_columns(len(matrix), dict(zip(names, matrix.T, strict=True)), labels)
         kept, names, keys = self._features(tuple(names))
         if len(kept) < matrix.shape[1]:

@@ -49,7 +49,7 @@ class Regression(Supervised):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._tallies, self._latest = np.zeros(1, TALLY), np.zeros(self.spec.horizon or self.spec.label_delay + 1)
+        self._tallies, self._latest = np.zeros(1, TALLY), np.zeros(self.spec.rows_ahead or self.spec.label_delay + 1)
         self._target_scales = new_scales(1)
 
     @property

@@ -8,11 +8,23 @@ import numpy as np
 
 from tideturn.learners.base import NO_MEMOS, UNLABELLED, Arrays, Floats, Ints, Shape, SupervisedLearner, resized
 from tideturn.pipeline.changes.monitor import Monitor
-from tideturn.pipeline.features.rows import Rows
+from tideturn.pipeline.features.dated_series import NO_ROW
+from tideturn.pipeline.features.rows import Rows, some_of
 from tideturn.pipeline.groups.models import KeyedModels
 from tideturn.pipeline.groups.records import Group
 from tideturn.pipeline.models import FrozenModel, Model, SingleModel
-from tideturn.pipeline.pending import BASELINES, LABEL, N_NOTES, ROW_NUMBER, TARGET, WEIGHT, Held, Pending, tickets_for
+from tideturn.pipeline.pending import (
+    BASELINES,
+    LABEL,
+    N_NOTES,
+    ROW_NUMBER,
+    TARGET,
+    WEIGHT,
+    Held,
+    Pending,
+    claims_of,
+    tickets_for,
+)
 from tideturn.pipeline.state import prefixed, unprefixed
 from tideturn.pipeline.tasks.base import Answers, Context, Event, Reading, Sample, Task, short_name
 from tideturn.pipeline.weights import Weigher
@@ -24,6 +36,7 @@ class Supervised(Task):
     """A row is learned at once, or is held in `Pending` until its truth comes.
 
     That is `label_delay` rows later, or with the target of the row a `horizon` ahead, or with a late label.
+    With a horizon that is a duration, that row may never come, and the forecast is then dropped.
     """
 
     event_kinds = ("shift", "drift", "sampling")
@@ -36,7 +49,8 @@ class Supervised(Task):
         self.learner.reshape(Shape())
         self.schema.with_terms, self._weigher = self.learner.reads_terms, Weigher()
         self._pending, self._holds_rows = Pending(context.store), spec.holds_rows
-        self._wait = 0 if spec.late_labels else spec.label_delay or spec.horizon
+        self._wait = 0 if spec.late_labels else spec.label_delay or spec.rows_ahead
+        self._is_dated = bool(spec.seconds_ahead)
         self._monitor = Monitor(spec, self.schema)
         # Errors are known only once a label comes, but inputs are watched as soon as their row is predicted.
         self._input_monitor = Monitor(spec, self.schema) if spec.holds_rows else self._monitor
@@ -101,7 +115,8 @@ class Supervised(Task):
 
     def learn_pending(self, truths: Rows, positions: Ints) -> list[Event]:
         """Late labels for the rows at these positions of their series. A row whose label is missing is forgotten."""
-        found, held = self._take(tickets_for(positions - self.spec.horizon, truths.groups))
+        places = claims_of(positions) if self._is_dated else positions - self.spec.rows_ahead
+        found, held = self._take(tickets_for(places, truths.groups))
         labelled = np.flatnonzero(truths.labels[found] != UNLABELLED)
         if not len(labelled):
             return []
@@ -158,12 +173,13 @@ class Supervised(Task):
         return baselines
 
     def _hold(self, rows: Rows, answered: Any) -> tuple[Answers, list[Event]]:
-        """Predict the rows and keep them. If a wait is counted in rows, learn those whose wait they end."""
+        """Predict the rows and keep them. Unless labels come late, learn those whose wait they end."""
         assert rows.positions is not None
         answers, events = self._answers(self._blank_outputs(len(rows.labels))), []
         tickets, unlabelled = tickets_for(rows.positions, rows.groups), rows.unlabelled()
+        origins: Any = rows.origins if self._is_dated else rows.positions - self._wait
         if self._wait:
-            due = tickets_for(rows.positions - self._wait, rows.groups)
+            due = tickets_for(origins, rows.groups)
             for part in _independent_parts(tickets, due):
                 found = self._exchange(rows.take(part), tickets[part], due[part], answers.outputs[part])
                 events += [(part.start + position, fields) for position, fields in found]
@@ -174,6 +190,11 @@ class Supervised(Task):
                 answers.outputs[:] = resized(answered.outputs, *answers.outputs.shape)
             self._keep(rows, tickets, answers.outputs, memos, self._usual_answer())
             answers.tickets = tickets
+            if self._is_dated:  # By the time that a row's label comes, its series may no longer know the row's origin.
+                self._pending.move(*(tickets_for(each, rows.groups) for each in (origins, claims_of(rows.positions))))
+        if self._is_dated and rows.expired is not None:
+            which, _ = places = np.nonzero(rows.expired != NO_ROW)
+            self._pending.drop(tickets_for(rows.expired[places], some_of(rows.groups, which)))
         answers.decide()
         if self.spec.label_delay:  # The labels are at hand, so every row can be scored.
             self._score(rows, answers, NO_MEMOS)
