@@ -27,6 +27,24 @@ def test_a_wrong_config_names_the_cause(tmp_path, text, cause):
         load_config(tmp_path / "c.toml")
 
 
+@pytest.mark.parametrize(
+    ("keys", "routed_by", "field"),
+    [
+        ('entities = ["card"]', "entity", "card"),
+        ('entities = ["card", "shop"]', "global", None),
+        ('entities = ["card", "shop"]\nscope = "partition"', None, None),
+        ('entities = ["card"]\ngroup_by = "card"', "group", "card"),
+        ('entities = ["card"]\ngroup_by = "shop"', "global", "shop"),
+        ('entities = ["card"]\ngroup_by = "shop"\nscope = "partition"', "group", "shop"),
+    ],
+)
+def test_all_the_rows_of_an_entity_are_routed_to_one_model(tmp_path, keys, routed_by, field):
+    (tmp_path / "c.toml").write_text(GOOD + keys)
+    config = load_config(tmp_path / "c.toml")["my-prices"]
+    assert (config.topology.routed_by, config.routing_field) == (routed_by, field)
+    assert config.stage.has_store == ("group_by" in keys)
+
+
 @pytest.mark.parametrize("login", ["key:SEC/RET", "key:123/SECRET"])
 def test_a_registry_password_that_would_be_misread_is_refused_unseen(tmp_path, login):
     (tmp_path / "c.toml").write_text(GOOD + f'format = "avro"\nschema_registry = "https://{login}@host"')

@@ -66,11 +66,25 @@ class PipelineConfig:
 
     @cached_property
     def topology(self) -> Topology:
-        routing = self.routing
+        routing, has_groups = self.routing, bool(self.spec.group_by)
+        return Topology(self.name, self.running.input, routing.labels, self._routed_by, routing.joins, has_groups)
+
+    @property
+    def routing_field(self) -> str | None:
+        """The field whose value decides which model sees a row."""
+        return self.spec.entities[0] if self._routed_by == "entity" else self.spec.group_by
+
+    @property
+    def _routed_by(self) -> str | None:
+        """All the rows of an entity must reach one model, unless `scope = "partition"` says that they do already."""
+        spec, scope = self.spec, self.routing.scope
+        keys = {*filter(None, [spec.group_by]), *(spec.entities if scope is None else ())}
+        if scope == "global" or len(keys) > 1:
+            return "global"
+        if keys:
+            return "group" if spec.group_by else "entity"
         # A registry may answer differently in a replay, so its records are decoded once, by a router.
-        by_partition = "partition" if self.running.format != "json" else None
-        routed_by = "group" if self.spec.group_by else "global" if routing.scope == "global" else by_partition
-        return Topology(self.name, self.running.input, routing.labels, routed_by, routing.joins)
+        return "partition" if self.running.format != "json" else None
 
     @cached_property
     def stage(self) -> Stage:

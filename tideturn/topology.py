@@ -1,6 +1,6 @@
 """A pipeline's stages, and the internal logs between them, as data.
 
-input ─► [router ─► by-group, by-global or by-partition] ─► model ─► predictions, changes, clusters, rejected
+input ─► [router ─► by-group, by-entity, or the like] ────► model ─► predictions, changes, clusters, rejected
                                                             │   ▲
                           labels ─► labels ─────────► join ◄┘   └─ lessons
                                                         └─► joiner ──┘
@@ -31,8 +31,9 @@ class Topology:
     name: str
     input: str
     labels: str | None = None
-    routed_by: str | None = None  # "group", "global" or "partition"; None if the models read the input itself.
+    routed_by: str | None = None  # "group", "entity", "global" or "partition"; None if models read the input itself.
     joins: bool = False
+    has_groups: bool = False
 
     @property
     def sources(self) -> list[str]:
@@ -48,7 +49,7 @@ class Topology:
         names = self._topics("model", self.input)
         if self.joins:
             stages.append(Stage("joiner", self._topics("joiner", names.join), True, True))
-        has_store, source = self.joins or self.routed_by == "group", names.routed if self.routed_by else self.input
+        has_store, source = self.joins or self.has_groups, names.routed if self.routed_by else self.input
         stages.append(Stage("model", self._topics("model", source), has_store, bool(self.routed_by)))
         return {stage.role: stage for stage in stages}
 

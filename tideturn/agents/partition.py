@@ -160,7 +160,13 @@ class Partition:
         topics, ids = self._config.topics, self._watch.ids
         replaced = {name for name, then in commit.topic_ids.items() if (ids.get(name) or then) != then}
         if commit.input != topics.input:
-            raise ConfigError(f"it is set up to read {topics.input!r}, but has been reading {commit.input!r}.")
+            problem = f"it is set up to read {topics.input!r}, but has been reading {commit.input!r}."
+            if self._config.spec.entities or commit.input.endswith(".by-entity"):
+                problem += (
+                    " `entities` decide which model a row goes to. "
+                    f"`tideturn reset CONFIG {self._config.name} --keep-model` keeps the models and goes on from here."
+                )
+            raise ConfigError(problem)
         if topics.input in replaced:
             raise InputLostError(f"{topics.input} was deleted and made again, so the offsets read are not its own.")
         if topics.store in replaced:

@@ -23,7 +23,7 @@ _encode = msgspec.msgpack.Encoder().encode
 class Routing(msgspec.Struct, frozen=True, kw_only=True):
     """The pipeline keys that decide where rows and labels go."""
 
-    scope: Literal["partition", "global"] = "partition"
+    scope: Literal["partition", "global"] | None = None  # None is "partition", unless `entities` need more.
     labels: str | None = None
     label_wait: str | None = None
     label_id: str | None = None

@@ -17,14 +17,14 @@ _ROWS_PER_MESSAGE = 500  # A model commits only between two messages.
 
 
 class Router:
-    """A record that names no group goes to any model, which sets it aside unless it is a late label."""
+    """Records with one value of the `field` go to one model. A record that has none goes to any."""
 
-    def __init__(self, spec: Spec, n_models: int) -> None:
-        self._spec, self._n_models = spec, n_models
+    def __init__(self, spec: Spec, field: str | None, n_models: int) -> None:
+        self._spec, self._field, self._n_models = spec, field, n_models
 
     def route(self, records: Records) -> Iterator[tuple[int, Records]]:
         """Runs of records, each with the partition of its model."""
-        field, home = self._spec.group_by, records.partition % self._n_models
+        field, home = self._field, records.partition % self._n_models
         if not field or self._n_models == 1:
             owners = np.full(len(records.values), home)
         else:
@@ -35,8 +35,8 @@ class Router:
                 records = records.replacing({row: as_messages(bundle) for row, bundle in bundles.items()})
                 rows = decode_all(records.values)
             objects = [row if type(row) is dict else {} for row in rows]
-            groups = as_names(map(field_of if "." in field else dict.get, objects, repeat(field)))
-            owners = np.array([partition_of(group, self._n_models) if group else home for group in groups])
+            names = as_names(map(field_of if "." in field else dict.get, objects, repeat(field)))
+            owners = np.array([partition_of(name, self._n_models) if name else home for name in names])
         for owner in np.unique(owners).tolist():
             own = np.flatnonzero(owners == owner).tolist()
             for first in range(0, len(own), _ROWS_PER_MESSAGE):

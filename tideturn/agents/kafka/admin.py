@@ -91,8 +91,8 @@ async def prepare_topics(admin: Any, config: PipelineConfig) -> int:
     await ensure_topics(admin, state, n_partitions, n_replicas)
     if len(existing.get(topics.changelog, ())) > n_partitions:
         raise TideturnError(
-            f"{topics.input} has fewer partitions than {topics.changelog}, so the input or the scope is not what "
-            "this pipeline began with. Give the pipeline a new name."
+            f"{topics.input} has fewer partitions than {topics.changelog}, so the input, the scope or the "
+            "entities are not what this pipeline began with. Give the pipeline a new name."
         )
     for name in state:
         if (await topic_settings(admin, name))["cleanup.policy"] != "compact":

@@ -48,7 +48,13 @@ class ModelProcessor(Processor):
         pipeline = Pipeline.restore(state, {}, store=store) if state else self._first_pipeline()
         self._lost_rows = [tuple(span) for span in state.metadata.get("lost_rows", [])] if state else []
         self._adopt(pipeline)
-        self._changed = changed_keys(pipeline.spec, resolve(config.options, pipeline.spec))
+        wanted = resolve(config.options, pipeline.spec)
+        if wanted.entities != config.spec.entities and config.routing.scope is None:
+            raise ConfigError(
+                f"its model has entities = {wanted.entities}, which the config leaves out. They decide which model a "
+                "row goes to, so list them, or set `entities = []`."
+            )
+        self._changed = changed_keys(pipeline.spec, wanted)
         # After `reset --keep-model` there is nothing to replay, though more rows had been predicted.
         self._has_lost_rows = not commit.rows and bool(state) and pipeline.rows < commit.progress.rows
         self.has_orders = bool(self._changed or earlier or self._has_lost_rows) or commit.freeze is not None

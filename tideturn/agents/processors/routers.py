@@ -29,7 +29,7 @@ class _SourceProcessor(Processor):
 class RouterProcessor(_SourceProcessor):
     def __init__(self, config: PipelineConfig, partition: int, sizes: dict[str, int]) -> None:
         super().__init__(config, partition, sizes)
-        self._router = Router(config.spec, sizes[self._topics.routed])
+        self._router = Router(config.spec, config.routing_field, sizes[self._topics.routed])
 
     async def process(self, records: Sequence[Any]) -> list[Send]:
         readable, rejections = await self._as_json(records)

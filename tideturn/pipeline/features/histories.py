@@ -237,10 +237,24 @@ class Histories:
         totals = np.empty((1 + numbers.shape[1], len(self._windows)))
         n_columns = _FIRST_TOTAL + totals.size + 2 * numbers.shape[1] + categories.shape[1]
         described = np.full((len(keys), n_columns), np.nan)
-        tables = self._entities, self._index, self._usuals, self._prints, self._pool, self._counters
-        limits, dense = (self._most_slots, self._most_buckets, self._windows), np.ascontiguousarray
-        rows = dense(keys), dense(times), dense(numbers), dense(categories)
-        _describe_rows(*tables, *limits, *rows, advance, totals, described)
+        _describe_rows(
+            self._entities,
+            self._index,
+            self._usuals,
+            self._prints,
+            self._pool,
+            self._counters,
+            self._most_slots,
+            self._most_buckets,
+            self._windows,
+            np.ascontiguousarray(keys),
+            times,
+            np.ascontiguousarray(numbers),
+            np.ascontiguousarray(categories),
+            advance,
+            totals,
+            described,
+        )
         return described
 
     def state(self) -> Arrays:
