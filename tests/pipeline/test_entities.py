@@ -69,6 +69,15 @@ def test_an_entity_may_be_nested_ignored_and_spelled_in_any_way():
     np.testing.assert_allclose(np.expm1(seen["who.id:log_events"]), [0, 1, 2, 3, np.nan, np.nan, np.nan, 0])
 
 
+def test_an_entity_that_no_row_has_is_reported():
+    driver = Driver(learner="linear", entities=["crad", "card"]).send(records_in(payments(100)))
+    assert ["'crad'" in warning for warning in driver.pipeline.transforms.warnings()] == [True]
+    model = tideturn.Regressor("linear", entities=["card"], ignore=["card"])
+    model.partial_fit(pd.DataFrame({"card": ["a", "b"], "x": [1.0, 2.0]}), [1, 2])
+    with pytest.raises(tideturn.DataError, match="missing: 'card'"):
+        model.predict(pd.DataFrame({"x": [1.0]}))
+
+
 def test_a_rejected_row_leaves_no_trace():
     records = records_in(payments(300))
     bad = [records[0] | {"amount": "lots"}, records[0] | {"at": "some day"}]
@@ -135,7 +144,7 @@ def test_the_python_classes_agree_by_row_by_table_and_with_a_backtest():
     assert result.model.predict(fields[-1:]).tolist() == model.predict(fields[-1:]).tolist()
 
 
-@pytest.mark.parametrize("learner", ["linear"])
+@pytest.mark.parametrize("learner", ["linear", "auto"])
 def test_entities_find_fraud_as_well_as_columns_built_by_hand(learner):
     columns, is_fraud = generate.payments(60_000, n_cards=600, n_days=120)
     raw = pd.DataFrame(columns).drop(columns="payment").assign(fraud=is_fraud)
@@ -150,11 +159,12 @@ def test_entities_find_fraud_as_well_as_columns_built_by_hand(learner):
     )
 
     def pr_auc(frame, **options):
+        options["label_delay"] = 100  # Otherwise the label of a thief's first payment would give away the next.
         said = tideturn.backtest(frame, target="fraud", time="at", learner=learner, **options).predictions
         return average_precision_score(is_fraud[6000:], [each["probabilities"].get("true", 0) for each in said[6000:]])
 
     scores = pr_auc(raw, entities=["card"]), pr_auc(by_hand), pr_auc(raw)
-    assert scores[0] >= scores[1] > 1.5 * scores[2], scores
+    assert scores[0] >= scores[1] > 5 * scores[2], scores
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,10 @@ import pytest
 
 import tideturn
 from tests.kit import command, encoded, model_stage, served
+from tideturn.agents.processors.model import ModelProcessor
+from tideturn.config import load_config
 from tideturn.formats.bundles import arrow_message
+from tideturn.topics import Commit
 
 START = 1_700_000_000
 LATE = {"target": "label", "id": "id", "time": "at", "calendar": False}
@@ -98,6 +101,14 @@ def test_a_horizon_with_late_labels_learns_the_target_of_the_row_that_far_ahead(
     result = tideturn.backtest(rows.assign(meter=rows["id"] % 2), labels.dropna(), **options, **LATE)
     said = [message["prediction"] for message in result.predictions[-100:]]
     assert said == pytest.approx(3 * rows["x"][-100:], abs=0.01) and result["recent"]["mae"] < 0.01
+
+
+def test_a_config_may_not_leave_out_the_entities_of_its_model(tmp_path):
+    tideturn.Regressor("linear", entities=["card"]).save(model := tmp_path / "model")
+    text = f'[pipelines.p]\ninput = "in"\ntarget = "y"\ntask = "regression"\nstart_from = "{model}"\n'
+    (tmp_path / "c.toml").write_text(text)
+    with pytest.raises(tideturn.ConfigError, match="leaves out"):
+        ModelProcessor(load_config(tmp_path / "c.toml")["p"], 0, Commit(format_version=2, input="in"), None)
 
 
 def test_a_late_label_fills_the_lag_of_the_very_next_row():

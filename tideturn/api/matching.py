@@ -66,7 +66,7 @@ def _sources(pipeline: Pipeline) -> list[str]:
         if name not in filled and pipeline.schema.is_read(name)
     ]
     sources = [stem if (stem := name.rpartition(":")[0]) in deriving else name for name in features]
-    return list(dict.fromkeys(sources))
+    return list(dict.fromkeys(sources + spec.entities))
 
 
 def _is_given(field: str, columns: set[str]) -> bool:

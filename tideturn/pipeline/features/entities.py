@@ -19,6 +19,7 @@ from tideturn.pipeline.spec import Spec
 from tideturn.pipeline.state import prefixed, unprefixed
 
 MAX_FOLLOWED = 8  # Numbers, and as many categories, so that a wide row does not become many times wider.
+_ROWS_TO_MISS_A_FIELD = 100
 
 
 def entity_keys(spec: Spec, batch: Batch) -> Ints:
@@ -37,7 +38,7 @@ class _Followed(msgspec.Struct):
     numbers: list[str] = []
     categories: list[str] = []
     n_considered: int = 0  # Of the schema's columns.
-    n_rows: int = 0  # The clock, where there is no `time` field.
+    n_rows: int = 0  # Also the clock, where there is no `time` field.
 
 
 class EntityFeatures:
@@ -93,6 +94,8 @@ class EntityFeatures:
         self._followed.n_rows += advance * n_rows
 
     def warnings(self) -> list[str]:
+        if self._histories.is_empty and self._followed.n_rows >= _ROWS_TO_MISS_A_FIELD:
+            return [f"no record has had a value in {self._field!r}, though it is listed in `entities`"]
         if not self._histories.n_cut_short:
             return []
         return [

@@ -217,6 +217,10 @@ class Histories:
         self._most_buckets = max(2 + MAX_BUCKETS + _BUCKETS_PER_ENTITY * max_entities, len(self._pool))
 
     @property
+    def is_empty(self) -> bool:
+        return bool(self._counters[_N_SLOTS] == 1)
+
+    @property
     def n_cut_short(self) -> int:
         """How many entities were forgotten while their latest event was still in a window."""
         return int(self._counters[_N_CUT_SHORT])
