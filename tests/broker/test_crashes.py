@@ -70,6 +70,22 @@ def test_every_learner_survives_kill_9_and_a_lost_disk(site):
         site.assert_unbroken(name)
 
 
+def test_histories_and_forecasts_by_time_survive_kill_9_and_a_lost_disk(site):
+    records = [r | {"at": 1_700_000_000 + 60 * n} if type(r) is dict else r for n, r in enumerate(RECORDS[:9000])]
+    options = {"entities": ["token", "colour"], "max_entities": 200, "lags": ["1h"], "horizon": "10m", "time": "at"}
+    site.create_input()
+    site.add_pipeline(site.name, scope="partition", **options)
+    site.pipelines[site.name][0].pop("scope")  # The run that the output is compared with has no routing.
+    site.send(records[:3000])
+    worker = site.start()
+    site.wait_until_caught_up(key="replay_from")
+    with site.trickling(records[3000:]):
+        wait_for(lambda: site.last_commit()["watermark"] > 4000)
+        worker.crash()
+    site.start("new disk")
+    site.assert_unbroken()
+
+
 def test_300000_rows_with_a_kill_midway_are_each_learned_once(site):
     records = records_of(Stream("sea").columns(300_000))
     site.create_input()

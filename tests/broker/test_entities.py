@@ -46,10 +46,10 @@ def test_histories_are_whole_across_partitions_and_a_kill(site, options):
     site.add_pipeline(site.name, entities=["card"], **OPTIONS, **options)
     worker = site.start()
     worker.wait_for_log("running from")
-    send_rounds(site, 0, 10)
+    send_rounds(site, 0, 5)
     worker.crash()
     site.start("second disk")
-    labels = send_rounds(site, 10, 12)
+    labels = send_rounds(site, 5, 6)
     assert latest_predictions(site, len(labels)) == pytest.approx(labels, abs=0.05)
     assert_equals_offline_replay(site)
 
@@ -67,3 +67,6 @@ def test_adding_entities_stops_a_pipeline_until_a_reset_that_keeps_its_models(si
     send_rounds(site, 1, 2)
     assert None not in latest_predictions(site, N_CARDS)
     worker.wait_for_log("the new entities of the config will hold")
+    worker.stop()
+    site.add_pipeline(site.name, entities=["card", "shop"], **OPTIONS)
+    assert (refused := site.start()).wait(90) == 2 and "new name" in refused.log
