@@ -18,17 +18,17 @@ def backtest(folder, name, example, *options, verb="evaluate"):
     return json.loads(finished.out)
 
 
-def test_fraud_probabilities_stay_calibrated_though_chargebacks_come_weeks_late(tmp_path):
+def test_fraud_is_found_and_probabilities_stay_calibrated_though_chargebacks_come_weeks_late(tmp_path):
     generate.write(tables := generate.fraud(), tmp_path)
     report = backtest(
         tmp_path, "payments", "fraud", "--labels", tmp_path / "chargebacks.csv", "--predictions", tmp_path / "p"
     )
     chances = np.array([message["probabilities"].get("true", 0) for message in json_lines(tmp_path / "p")])
     truth, late = np.isin(np.arange(len(chances)), tables["chargebacks"]["disputed"]), slice(80_000, None)
-    assert truth.mean() == pytest.approx(0.002, rel=0.25)
+    assert truth.mean() == pytest.approx(0.005, rel=0.25)
     assert report["labels"]["joined"] == truth.sum()
     assert chances[late].mean() == pytest.approx(truth[late].mean(), rel=0.3)
-    assert average_precision_score(truth[late], chances[late]) > 20 * truth.mean()
+    assert average_precision_score(truth[late], chances[late]) > 0.55
 
 
 def test_an_attacker_first_seen_after_a_million_addresses_is_caught(tmp_path):
