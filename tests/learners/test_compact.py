@@ -42,7 +42,7 @@ def plane(n_rows, n_numbers, noise, seed=0):
 
 
 def test_the_state_is_small_and_grows_linearly():
-    assert size(*[0] * 5) <= 1024 and size(0, 0, 0, 32, 0, 0, 8, 8) < 2500
+    assert size(*[0] * 5) <= 1040 and size(0, 0, 0, 32, 0, 0, 8, 8) < 2500
     assert size(*[0] * 300) - size(*[0] * 200) == size(*[0] * 200) - size(*[0] * 100) < 11_000
 
 

@@ -18,6 +18,7 @@ from tideturn.learners.compact.effects import (
 from tideturn.learners.compact.ranges import DEVIATIONS_PER_REACH, MEAN, N_STATISTICS, REACH
 from tideturn.learners.compact.steps import MEMO_WIDTH, SUMMARY_SIZE, SYSTEM, Layout, Model, carried_share, run_row
 from tideturn.learners.compiling import entry_kernel
+from tideturn.learners.linear.bounds import new_bounds
 from tideturn.learners.linear.inputs import count_slots, moved_slots, slot_names
 from tideturn.learners.linear.least_squares import COEFFICIENTS, COVARIANCES, MEANS, TARGET, new_fits
 from tideturn.learners.linear.model import WIDE_HEADER, take
@@ -55,8 +56,9 @@ def _run_each(
         ranges, rest = take(rest, like.ranges)
         fit, rest = take(rest, like.fit)
         effects, rest = take(rest, like.effects)
-        fields, summary = take(rest, like.fields)
-        model = Model(target_scales, ranges, fit, effects, fields, summary)
+        fields, rest = take(rest, like.fields)
+        bounds, summary = take(rest, like.bounds)
+        model = Model(target_scales, ranges, fit, effects, fields, bounds, summary)
         predictions[i, 0] = run_row(layout, model, rows[i], targets[i], memos, i)
 
 
@@ -88,6 +90,7 @@ class CompactRegressor(RegressionLearner):
             fit=new_fits(1, 1)[0],
             effects=np.zeros((N_EFFECT_LINES, 0)),
             fields=np.zeros((0, N_FIELD_COLUMNS)),
+            bounds=new_bounds(),
             summary=np.zeros(SUMMARY_SIZE),
         )
 
@@ -104,7 +107,7 @@ class CompactRegressor(RegressionLearner):
         ranges, fields = resized(old.ranges, len(layout.numbers)), resized(old.fields, len(layout.others))
         fit = resized(old.fit, COVARIANCES + n_slots, n_slots)
         self.shape, self.layout = shape, layout
-        self.model = Model(old.target_scales, ranges, fit, effects, fields, old.summary)
+        self.model = Model(old.target_scales, ranges, fit, effects, fields, old.bounds, old.summary)
 
     def run(self, rows: Floats, targets: Floats, predictions: Floats) -> None:
         self.run_late(rows, targets, predictions, NO_MEMOS)

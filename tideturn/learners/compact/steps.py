@@ -17,6 +17,7 @@ from tideturn.learners.compact.ranges import (
     within_range,
 )
 from tideturn.learners.compiling import inline_kernel, kernel
+from tideturn.learners.linear.bounds import bounded, judge_bounds
 from tideturn.learners.linear.fitting import is_explained
 from tideturn.learners.linear.least_squares import (
     COEFFICIENTS,
@@ -72,6 +73,7 @@ class Model(NamedTuple):
     fit: Floats
     effects: Floats
     fields: Floats
+    bounds: Floats
     summary: Floats
 
 
@@ -106,8 +108,11 @@ def _encode(layout: Layout, ranges: Floats, row: Floats, n_rows: float) -> float
 
 
 @inline_kernel
-def _answer(layout: Layout, model: Model, row: Floats) -> tuple[float, float, float]:
-    """The answer of least squares; the steady answer, which has the effects too; and their factor on the first."""
+def _answer(layout: Layout, model: Model, row: Floats) -> tuple[float, float, float, float]:
+    """The answer of least squares; the steady answer, which has the effects too; and their factor on the first.
+
+    Last comes the result of `_encode`.
+    """
     scales, fit = model.target_scales, model.fit
     n_rows, mean = scales[scaling.COUNT, 0], scales[scaling.MEAN, 0]
     # Slopes that rest on a few rows are not extended, unless they fit more rows than they need almost exactly.
@@ -119,7 +124,7 @@ def _answer(layout: Layout, model: Model, row: Floats) -> tuple[float, float, fl
     steady, factor = apply_effects(
         layout.terms, model.effects, model.fields, layout.levers, fitted, fit[MEANS, TARGET], deviation(scales, 0)
     )
-    return fitted, min(max(steady, mean - supported), mean + supported), factor
+    return fitted, min(max(steady, mean - supported), mean + supported), factor, furthest
 
 
 @inline_kernel
@@ -216,14 +221,16 @@ def run_row(layout: Layout, model: Model, row: Floats, target: float, memos: Flo
     """Predict a row, then learn it unless its target is NaN. Its memo is `memos[i]`, if there are any."""
     scales, fit, summary = model.target_scales, model.fit, model.summary
     n_targets, last_error = scales[scaling.COUNT, 0], summary[_LAST_ERROR]
-    fitted, steady, factor = _answer(layout, model, row)
-    answer = steady + carried_share(summary, n_targets) * last_error
-    prediction = tamed(scales[present(scales, 0) :], 0, answer) if n_targets else math.nan
+    fitted, steady, factor, furthest = _answer(layout, model, row)
+    answer = tamed(scales[present(scales, 0) :], 0, steady + carried_share(summary, n_targets) * last_error)
+    prediction = bounded(model.bounds, scales, answer, furthest) if n_targets else math.nan
     if target != target:
         if len(memos):
             memos[i, _STEADY_THEN], memos[i, _LAST_ERROR_THEN] = steady, last_error
         return prediction
-    if not _observe_row(layout, model, row, target):
+    is_sound = _observe_row(layout, model, row, target)
+    judge_bounds(model.bounds, scales, answer, target)
+    if not is_sound:
         return prediction
     has_changed = False
     if fit[COUNTS, TARGET] and len(memos):

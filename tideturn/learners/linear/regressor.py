@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from tideturn.learners.base import NO_MEMOS, Arrays, Floats, Ints, Names, Records, RegressionLearner, Shape
 from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
+from tideturn.learners.linear.bounds import bounded, judge_bounds, new_bounds
 from tideturn.learners.linear.descent import CURVATURE, ERROR, N_RATES, RATES, SCORE, WEIGHT, descend, score
 from tideturn.learners.linear.fitting import (
     MEMORIES,
@@ -85,6 +86,7 @@ def _run_rows(
     standings: Floats,
     target_scales: Floats,
     fits: Floats,
+    bounds: Floats,
     work: Floats,
     said: Floats,
     rows: Floats,
@@ -111,7 +113,8 @@ def _run_rows(
         blended = 0.0
         for expert in range(N_EXPERTS):
             blended += standings[SHARE, expert] * (said[expert] - origin)
-        predictions[i, 0] = tamed(target_scales[present(target_scales, 0) :], 0, origin + blended) if n_rows else np.nan
+        answer = tamed(target_scales[present(target_scales, 0) :], 0, origin + blended)
+        predictions[i, 0] = bounded(bounds, target_scales, answer, furthest) if n_rows else np.nan
         note_experts(said, i, target == target, experts, memos)
         if target != target:
             continue
@@ -126,6 +129,7 @@ def _run_rows(
         descend(header, terms, scales, tables, scratch, inverse)
         if fit_row(header, terms, scales, target_scales, fits, work, rows[i], target, wild):
             standings[LOSS].fill(0.0)
+        judge_bounds(bounds, target_scales, answer, target)
 
 
 # Python calls the first, and kernels call the second.
@@ -138,7 +142,7 @@ def _run_each(
     scratch: Floats,
     work: Floats,
     said: Floats,
-    like: tuple[Floats, Floats, Floats, Floats, Floats],
+    like: tuple[Floats, Floats, Floats, Floats, Floats, Floats],
     states: Floats,
     slots: Ints,
     rows: Floats,
@@ -150,7 +154,9 @@ def _run_each(
     for i in range(len(rows)):
         header, scales, tables, standings, rest = take_model(states[slots[i]], like[0], like[1], like[2])
         target_scales, rest = take(rest, like[3])
-        model = header, terms, scales, tables, scratch, standings, target_scales, take(rest, like[4])[0], work, said
+        fits, rest = take(rest, like[4])
+        bounds = take(rest, like[5])[0]
+        model = header, terms, scales, tables, scratch, standings, target_scales, fits, bounds, work, said
         _run_within(*model, rows[i : i + 1], targets[i : i + 1], predictions[i : i + 1], experts, memos[i : i + 1])
 
 
@@ -166,7 +172,7 @@ class LinearRegressor(LinearModel, RegressionLearner):
     def __init__(self, settings: LinearRegressorSettings) -> None:
         super().__init__(settings, N_EXPERTS, settings.intercept)
         self.standings[SHARE] = np.arange(N_EXPERTS) == N_RATES
-        self.target_scales, self.fits = new_scales(1), new_fits(len(MEMORIES), 1)
+        self.target_scales, self.fits, self.bounds = new_scales(1), new_fits(len(MEMORIES), 1), new_bounds()
         self._said = np.zeros(N_EXPERTS)
         self.reshape(self.shape)
 
@@ -193,15 +199,16 @@ class LinearRegressor(LinearModel, RegressionLearner):
         self._work = new_workspace(self.fits.shape[2])
 
     def restore(self, arrays: Arrays) -> None:
+        arrays = {"bounds": new_bounds()} | arrays  # Format 1 has none.
         # A stored model may have given up its fits for good, at an earlier shape that had more slots.
         super().restore(arrays if len(arrays["fits"]) else arrays | {"fits": self.fits})
 
     def run_experts(self, rows: Floats, targets: Floats, predictions: Floats, experts: Floats, memos: Floats) -> None:
-        model = self.header, self.terms, self.scales, self.tables, self.scratch, self.standings
-        _run(*model, self.target_scales, self.fits, self._work, self._said, rows, targets, predictions, experts, memos)
+        model = self.header, self.terms, self.scales, self.tables, self.scratch, self.standings, self.target_scales
+        _run(*model, self.fits, self.bounds, self._work, self._said, rows, targets, predictions, experts, memos)
 
     def run_each(self, states: Floats, slots: Ints, rows: Floats, truths: Any, outputs: Floats, memos: Floats) -> None:
-        like = self.scales, self.tables, self.standings, self.target_scales, self.fits
+        like = self.scales, self.tables, self.standings, self.target_scales, self.fits, self.bounds
         shared = self.terms, self.scratch, self._work, self._said
         _run_each(*shared, like, states, slots, rows, truths, outputs, NO_MEMOS, memos)
 
@@ -228,4 +235,4 @@ class LinearRegressor(LinearModel, RegressionLearner):
         }
 
     def state(self) -> Arrays:
-        return super().state() | {"target_scales": self.target_scales, "fits": self.fits}
+        return super().state() | {"target_scales": self.target_scales, "fits": self.fits, "bounds": self.bounds}
