@@ -241,3 +241,40 @@ def test_a_files_own_rows_show_how_its_times_are_written(tmp_path, pattern, kind
         tideturn.load(tmp_path / "model").report()
         == Driver(learner="linear", time="at").send(records).pipeline.report()
     )
+
+
+@pytest.mark.parametrize(
+    ("declared", "written", "meant"),
+    [
+        ('"yy-MM-dd"', "24-01-02", "2024-01-02T00:00:00"),
+        ("dd/MM/yyyy", "03/04/2024", "2024-04-03T00:00:00"),
+        ("'MM/dd/yyyy hh:mm a' % Local time", "03/04/2024 01:30 PM", "2024-03-04T13:30:00"),
+        ("\"d.M.yyyy 'um' HH:mm:ss.SSSZ\"", "3.4.2024 um 13:30:00.250+0200", "2024-04-03T13:30:00.250000+02:00"),
+        ("dd/MM/yyyy", "?", "?"),
+        ("HH:mm", "13:30", "13:30"),
+        ("", "2024-04-03T13:30:00", "2024-04-03T13:30:00"),
+    ],
+)
+def test_arff_dates_are_read_by_the_pattern_that_they_declare(tmp_path, declared, written, meant):
+    path = tmp_path / "rows.arff"
+    path.write_text(f"@relation r\n@attribute at DATE {declared}\n@attribute x real\n@data\n'{written}',1\n")
+    assert [json.loads(line) for lines in RowFile(path).messages() for line in lines] == [{"at": meant, "x": 1}]
+
+
+def test_parquet_that_was_converted_from_csv_reads_as_the_csv_does(tmp_path):
+    FRAME.rename(columns=lambda name: f" {name}").to_csv(tmp_path / "rows.csv")
+    pd.read_csv(tmp_path / "rows.csv").to_parquet(tmp_path / "rows.parquet")
+    assert pq.read_schema(tmp_path / "rows.parquet").names[:2] == ["Unnamed: 0", " x"]
+    assert evaluated(tmp_path / "rows.parquet") == evaluated(tmp_path / "rows.csv")
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_indented_objects_are_rows_and_a_damaged_one_is_set_aside_alone(tmp_path, line_end):
+    records = [row | {"more": {"list": [{"a": 1}]}} for row in FRAME.to_dict("records")]
+    texts, path = [json.dumps(record, indent=2) for record in records], tmp_path / "rows.json"
+    path.write_text("\n".join(texts), newline=line_end)
+    assert evaluated(path) == on_a_topic(records)
+    texts[7] = texts[7][:20]
+    path.write_text("\n".join(texts), newline=line_end)
+    result = tideturn.backtest(path, target="label", learner="linear")
+    assert [each["offset"] for each in result.rejected] == [7] and len(result.predictions) == N_ROWS - 1

@@ -15,6 +15,16 @@ _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.*)", re.IGNOREC
 _TOKEN = re.compile(rf"{_QUOTED}|[,{{}}]|%.*|[^\s,{{}}]+")
 _NOT_CSV = re.compile(r"""['"%{ \t]""")
 _ESCAPES = {"n": " ", "r": " ", "t": "\t"}
+_DATE_TOKEN = re.compile(r"'[^']*'|([A-Za-z])\1*|.")
+# The letters of Java's SimpleDateFormat, in which ARFF declares how its dates are written.
+_DIRECTIVES = {
+    letters: directive
+    for directive, spellings in {
+        "%Y": "yyyy", "%y": "yy", "%m": "M MM", "%b": "MMM", "%B": "MMMM", "%d": "d dd", "%a": "E EEE", "%A": "EEEE",
+        "%H": "H HH", "%I": "h hh", "%p": "a", "%M": "m mm", "%S": "s ss", "%f": "SSS", "%z": "Z X XX XXX",
+    }.items()
+    for letters in spellings.split()
+}  # fmt: skip
 _MAX_LINE = 16 << 20
 _MAX_HEADER_LINES = 1_000_000
 _BLOCK_CHARACTERS = 1 << 18
@@ -23,6 +33,7 @@ _BLOCK_CHARACTERS = 1 << 18
 class _Attribute(NamedTuple):
     is_nominal: bool
     when_omitted: str  # Its value in a sparse row that leaves it out.
+    date_pattern: str | None = None
 
 
 def open_arff(stream: IO[bytes], note: Callable[[str], None]) -> tuple[IO[bytes], Layout]:
@@ -31,7 +42,8 @@ def open_arff(stream: IO[bytes], note: Callable[[str], None]) -> tuple[IO[bytes]
     attributes, n_lines = _read_header(text)
     blocks = _csv_blocks(text, n_lines, list(attributes.values()), note)
     nominal = frozenset(name for name, attribute in attributes.items() if attribute.is_nominal)
-    return io.BufferedReader(_BlockStream(blocks)), Layout(",", n_lines, list(attributes), ".", nominal)
+    patterns = {name: attribute.date_pattern for name, attribute in attributes.items() if attribute.date_pattern}
+    return io.BufferedReader(_BlockStream(blocks)), Layout(",", n_lines, list(attributes), ".", nominal, patterns)
 
 
 def _read_header(text: IO[str]) -> tuple[dict[str, _Attribute], int]:
@@ -49,11 +61,24 @@ def _read_header(text: IO[str]) -> tuple[dict[str, _Attribute], int]:
                 raise TideturnError(f"the attribute {quoted(name)} is relational, and only flat ARFF is read")
             if kind.startswith("{"):
                 attributes[name] = _Attribute(True, "".join(map(_unquoted, _TOKEN.findall(found[2])[1:2])))
+            elif kind.startswith("date"):
+                attributes[name] = _Attribute(False, "", _date_pattern(found[2][len("date") :]))
             else:
-                attributes[name] = _Attribute(
-                    kind.startswith("string"), "" if kind.startswith(("str", "date")) else "0"
-                )
+                attributes[name] = _Attribute(kind.startswith("string"), "" if kind.startswith("str") else "0")
     raise TideturnError("it is ARFF, but has no @data line after its attributes")
+
+
+def _date_pattern(declared: str) -> str | None:
+    """The pattern for `strptime`. There is none for ISO 8601, for a time with no year, or for letters that it lacks."""
+    declared = "".join(map(_unquoted, _TOKEN.findall(declared)[:1]))
+    if declared.startswith("yyyy-MM-dd") or "yy" not in declared:
+        return None
+    parts = []
+    for found in _DATE_TOKEN.finditer(declared):
+        if found[1] and found[0] not in _DIRECTIVES:
+            return None
+        parts.append(_DIRECTIVES[found[0]] if found[1] else (found[0].strip("'") or "'").replace("%", "%%"))
+    return "".join(parts)
 
 
 def _csv_blocks(

@@ -1,10 +1,12 @@
 """Parquet and Arrow files, and folders of Parquet parts."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
+
+from tideturn.formats.layout import SAVED_INDEX
 
 PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 
@@ -36,6 +38,25 @@ def read_arrow(stream: IO[bytes], is_file: bool) -> Iterator[Any]:
         batch.validate(full=True)
         n_rows = _rows_per_batch(batch.num_columns)
         yield from (batch.slice(first, n_rows) for first in range(0, len(batch), n_rows))
+
+
+def with_tidy_names(batch: Any, wanted: Collection[str]) -> Any:
+    """A table that was converted from CSV gets the headings that the CSV would: trimmed, and with no saved index.
+
+    A column that the options or the model already name is left as it is.
+    """
+    if indexes := [name for name in batch.schema.names if SAVED_INDEX.fullmatch(name) and name not in wanted]:
+        batch = batch.drop_columns(indexes)
+    names = [name if name in wanted else name.strip() for name in batch.schema.names]
+    return renamed(batch, names) if len(set(names)) == len(names) else batch
+
+
+def renamed(batch: Any, names: list[str]) -> Any:
+    """The types that the schema's metadata declares are kept."""
+    if names == batch.schema.names:
+        return batch
+    fields = [field.with_name(name) for field, name in zip(batch.schema, names, strict=True)]
+    return pa.record_batch(batch.columns, pa.schema(fields, batch.schema.metadata))
 
 
 def _rows_per_batch(n_columns: int) -> int:

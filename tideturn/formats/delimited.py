@@ -1,6 +1,8 @@
 """The rows of a CSV file, as Arrow batches of text."""
 
+import datetime
 import math
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -33,7 +35,8 @@ def read_delimited(
     schema = pa.schema([pa.field(name, pa.string(), metadata=metadata) for name, metadata in fields])
     for part in _without_totals(_parts(stream, layout), note):
         if not isinstance(part, BadRecordError):
-            columns = zip(schema.names, part.columns, strict=True)
+            dated = map(_with_iso_dates, part.columns, map(layout.date_patterns.get, schema.names))
+            columns = zip(schema.names, dated, strict=True)
             plain = [_with_point(name, column, layout.decimal) if is_used(name) else column for name, column in columns]
             part = pa.record_batch(plain, schema)
         yield part
@@ -103,6 +106,22 @@ def _without_totals(parts: Iterator[Any], note: Callable[[str], None]) -> Iterat
         yield part
     if held is not None:
         note(f"the last row begins with {quoted(held.column(0)[0].as_py())}, so it is passed over")
+
+
+def _with_iso_dates(column: Any, pattern: str | None) -> Any:
+    """A date such as 03/04/05 has one meaning only by its file's pattern, so it is respelled before it leaves."""
+    if pattern is None:
+        return column
+    coded = column.dictionary_encode()
+    dates = [_iso_date(cell, pattern) for cell in coded.dictionary.to_pylist()]
+    return pa.array(dates, pa.string()).take(coded.indices)
+
+
+def _iso_date(cell: str, pattern: str) -> str:
+    try:
+        return datetime.datetime.strptime(cell.strip(), pattern).isoformat()
+    except (ValueError, re.error):
+        return cell  # It is missing, or is judged like any other spelling of a time.
 
 
 def _with_point(name: str, column: Any, decimal: str | None) -> Any:

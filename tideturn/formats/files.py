@@ -18,7 +18,7 @@ from tideturn.errors import BadRecordError, TideturnError
 from tideturn.formats import columnar
 from tideturn.formats.arff import ARFF, open_arff
 from tideturn.formats.containers import DAMAGE, SAMPLE_BYTES, Stream, parts_of, seekable, unwrapped
-from tideturn.formats.json_files import JSON_ARRAY, read_json_array, read_json_lines
+from tideturn.formats.json_files import INDENTED_JSON, JSON_ARRAY, read_json_array, read_json_lines
 from tideturn.formats.layout import find_layout
 from tideturn.pipeline.input.arrow import columns_of, declared_categories, json_messages, json_values, without_index
 from tideturn.pipeline.input.batch import Batch
@@ -137,6 +137,7 @@ class RowFile:
         wanted = None if spec is None else {*spec.named_fields, *known_fields}
         for chunk in self._raw_chunks(spec or Spec()):
             if isinstance(chunk, pa.RecordBatch):
+                chunk = columnar.with_tidy_names(chunk, wanted or ())
                 chunk = without_index(_respelled(chunk, spec, known_fields) if spec else chunk, wanted)
             yield chunk
 
@@ -171,6 +172,8 @@ class RowFile:
         first_lines = sample.removeprefix(codecs.BOM_UTF8).lstrip().splitlines()[:3]
         if JSON_ARRAY.match(sample):
             return read_json_array(stream)
+        if INDENTED_JSON.match(sample):
+            return read_json_lines(stream, is_indented=True)
         is_named_json = {".jsonl", ".ndjson", ".json"} & set(map(str.lower, path.suffixes))
         if is_named_json or (any(line.startswith(b"{") for line in first_lines) and not ARFF.match(sample)):
             return read_json_lines(stream)
@@ -231,7 +234,4 @@ def _respelled(chunk: Any, spec: Spec, known_fields: Collection[str]) -> Any:
     spellings = {name.lower(): name for name in (*known_fields, *spec.named_fields) if name not in names}
     names = [name if name in wanted else spellings.pop(name.lower(), name) for name in names]
     spec.check_columns(names, known_fields)
-    if names == chunk.schema.names:
-        return chunk
-    fields = [field.with_name(name) for field, name in zip(chunk.schema, names, strict=True)]
-    return pa.record_batch(chunk.columns, pa.schema(fields, chunk.schema.metadata))
+    return columnar.renamed(chunk, names)

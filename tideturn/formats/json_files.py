@@ -12,6 +12,7 @@ from tideturn.errors import TideturnError
 from tideturn.pipeline.input.decoding import MAX_RECORD_BYTES
 
 JSON_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{")
+INDENTED_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*\{ *[\r\n]+[ \t]+"')
 
 _CHUNK_BYTES = 1 << 19
 _ROWS_PER_CHUNK = 2000
@@ -26,19 +27,38 @@ def read_json_array(stream: IO[bytes]) -> Iterator[list[bytes]]:
     return (list(map(bytes, rows[first : first + _ROWS_PER_CHUNK])) for first in range(0, len(rows), _ROWS_PER_CHUNK))
 
 
-def read_json_lines(stream: IO[bytes]) -> Iterator[list[bytes]]:
+def read_json_lines(stream: IO[bytes], is_indented: bool = False) -> Iterator[list[bytes]]:
+    """Indented objects, as `jq` prints them, take several lines each."""
+    messages, size = [], 0
+    for line in _joined_objects(_lines(stream)) if is_indented else _lines(stream):
+        size += len(line)
+        if message := line.strip():
+            messages.append(message)
+        if size >= _CHUNK_BYTES:
+            yield messages
+            messages, size = [], 0
+    yield messages
+
+
+def _lines(stream: IO[bytes]) -> Iterator[bytes]:
+    """A line that is too long for a record is cut, but stays too long."""
     # Latin-1 gives back each byte as it was. The text layer is there only to know every kind of line end.
     text = io.TextIOWrapper(stream, "latin-1")
-    lines, size = [], 0
     while line := text.readline(MAX_RECORD_BYTES + 2):
-        size += len(line)
         if len(line) > MAX_RECORD_BYTES:
             rest = line
             while rest and not rest.endswith("\n"):
                 rest = text.readline(_CHUNK_BYTES)
-        if message := line.encode("latin-1").removeprefix(codecs.BOM_UTF8).strip():
-            lines.append(message)
-        if size >= _CHUNK_BYTES:
-            yield lines
-            lines, size = [], 0
-    yield lines
+        yield line.encode("latin-1").removeprefix(codecs.BOM_UTF8)
+
+
+def _joined_objects(lines: Iterator[bytes]) -> Iterator[bytes]:
+    """Each object starts with a brace in the first column, so a damaged one does not take the next with it."""
+    joined = bytearray()
+    for line in lines:
+        if line.startswith(b"{"):
+            yield bytes(joined)
+            joined.clear()
+        if len(joined) <= MAX_RECORD_BYTES:
+            joined += line.strip() + b" "
+    yield bytes(joined)

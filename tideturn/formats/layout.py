@@ -6,7 +6,7 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from tideturn.errors import TideturnError, quoted
@@ -15,7 +15,7 @@ from tideturn.pipeline.input.spellings import PLACEHOLDERS, plain_text, readings
 _DELIMITERS = [",", ";", "\t", "|"]
 _SAMPLE_LINES = 60
 _SNIFFED_CHARACTERS = 8000
-_SAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?")  # What pandas calls a column with no heading that it has read.
+SAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?")  # What pandas calls a column with no heading that it has read.
 _NAME_OF_A_DATE = re.compile(r"date|time|day|(^|_)(at|on|ts)$", re.IGNORECASE)
 _SERIAL_DATES = (25_569, 55_153)  # From 1970 to 2050.
 
@@ -29,6 +29,7 @@ class Layout:
     names: list[str]  # Empty for a column with no heading.
     decimal: str | None  # None while nothing has shown it.
     nominal: frozenset[str] = frozenset()  # The columns that the file declares to hold names.
+    date_patterns: dict[str, str] = field(default_factory=dict)  # Those that it declares, for `strptime`.
 
 
 def find_layout(
@@ -51,7 +52,7 @@ def find_layout(
     elif data and _holds_units(data[0], data[1:]):
         n_skipped, data = ends[header + 1], data[1:]
         note(f"line {n_skipped} holds units and no values, so it is passed over")
-    names = _fitted([name * (not _SAVED_INDEX.fullmatch(name)) for name in names], data, ends[header])
+    names = _fitted([name * (not SAVED_INDEX.fullmatch(name)) for name in names], data, ends[header])
     for name, cells in zip(names, zip(*data, strict=False), strict=False):
         if _NAME_OF_A_DATE.search(name) and all(map(_is_serial_date, cells)):
             note(f"{quoted(name)} looks like a spreadsheet's serial dates; as a feature, it is read as numbers")
