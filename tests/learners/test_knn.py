@@ -111,3 +111,13 @@ def test_a_late_label_is_judged_by_the_neighbours_of_its_time():
     before = learner.state()["errors"].item()
     learner.run_late(row, np.array([1]), np.zeros((1, 2)), memo)
     assert learner.state()["errors"].item() > before
+
+
+def test_no_probability_is_rounded_to_over_one():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(6000, 2))
+    labels = (rows[:, 0] + 0.3 * rng.normal(size=6000) > 0).astype(int)
+    model = Classifier("knn")
+    for first in range(0, 6000, 100):
+        model.partial_fit(rows[first : first + 100], labels[first : first + 100])
+        assert model.predict_proba(rows[:100]).max() <= 1

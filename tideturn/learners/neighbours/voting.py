@@ -217,6 +217,8 @@ def run_rows(
                 _fade(ballot, header["classifying"], fresh, outputs[i], said)
             if truth == truth:
                 _note_truth(window, ballot, truth, ages[i], late)
+        for c in range(outputs.shape[1] if header["classifying"] else 0):
+            outputs[i, c] = min(outputs[i, c], 1.0)  # Rounding can take the sum of unanimous votes just over 1.
         if truth == truth:
             if ballot.neighbours[0, _WEIGHT, 0] > 0:
                 _judge(window, ballot, truth)
