@@ -134,3 +134,16 @@ def test_on_daily_and_weekly_cycles_it_is_as_accurate_as_the_default():
             model = Regressor(name, time="at", lags=[1, 24, 168])
             errors[name] += np.abs(model.test_then_train(frame, load) - load)[1:].mean()
     assert errors["compact"] < errors["auto"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_slope_of_a_rare_flag_beyond_least_squares_does_not_grow_while_the_flag_is_off(seed):
+    rng = np.random.default_rng(seed)
+    size, flag = rng.normal(size=6000), (rng.random(6000) < 0.02) & (np.arange(6000) < 3000)
+    prices = 100 + 10 * size + 50 * flag + 5 * rng.standard_t(2, 6000)
+    model, rows = Regressor("compact", max_rls_inputs=1), np.c_[size, flag]
+    model.partial_fit(rows[:3000], prices[:3000])
+    for first in range(3000, 6000, 100):
+        model.partial_fit(rows[first : first + 100], prices[first : first + 100])
+        without, with_flag = model.predict([[0, 0], [0, 1]])
+        assert 25 < with_flag - without < 75

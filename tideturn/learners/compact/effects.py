@@ -35,6 +35,7 @@ _GREATEST_EFFECT = 3.0  # In reaches of the target.
 _ROWS_TO_KNOW_THE_NOISE = 8
 _GREATEST_GROWTH = 10.0
 _SURPRISE = 3.0  # In standard deviations.
+_BLAMED_INPUT = 0.5  # In standard deviations. A number nearer to its mean takes less of the blame for a surprise.
 _YOUNG = 16  # The priors are renewed after each of this many rows.
 
 
@@ -146,7 +147,10 @@ def learn_effects(
         effects[_EVIDENCE, slot] += x * x / max(variance - gain * x, noise)
         # One surprise may be an outlier, and so moves an effect little. Each makes the next move it further.
         if x and (is_surprise or has_changed):
-            effects[_EVIDENCE, slot] *= KEPT_IN_CHANGE
+            # A number at its mean, such as a rare flag that is off, cannot belie its slope and adds no evidence. If it
+            # still lost some, `_renew_prior` would undo shrinkage that was never applied, and the slope would run away.
+            blame = 1.0 if terms[f + 1]["n_codes"] else min((x / _BLAMED_INPUT) ** 2, 1.0)
+            effects[_EVIDENCE, slot] *= KEPT_IN_CHANGE**blame
         gain = levers[f] / (_SCALING_PRIOR + field[_SCALING_EVIDENCE])
         field[SCALING] = min(max(field[SCALING] + gain * step, -FIRST_SCALING), 1.0 - FIRST_SCALING)
         field[_SCALING_EVIDENCE] += levers[f] ** 2 / max(variance - gain * levers[f], noise)
