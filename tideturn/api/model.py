@@ -97,11 +97,11 @@ class Model(Compatible):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Forget all, and learn the rows as a batch, in which none is later than another.
 
-        With `lags`, `horizon` or `label_delay`, the rows are a series, and keep their order.
+        With `lags`, `horizon`, `label_delay` or `entities`, the rows keep their order.
         """
         with self._lock:
             earlier, spec = (self._pipeline, self._columns), self._pipeline.spec
-            is_series = bool(spec.lags or spec.horizon or spec.label_delay)
+            is_series = spec.is_ordered
             table = as_table(X, spec.named_fields)
             if not len(table) or (table.names == [] and not is_series):
                 shape = (len(table), len(table.names or ()))

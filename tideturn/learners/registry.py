@@ -16,6 +16,7 @@ Struct = TypeVar("Struct", bound=msgspec.Struct)
 LEARNERS = {
     "classification": {
         "auto": "blend.classifier:AutoClassifier",
+        "boost": "boosting.learners:BoostClassifier",
         "vfdt": "trees.vfdt:VFDT",
         "cvfdt": "trees.cvfdt:CVFDT",
         "sea": "ensembles.sea:SEA",
@@ -28,6 +29,7 @@ LEARNERS = {
     },
     "regression": {
         "auto": "blend.regressor:AutoRegressor",
+        "boost": "boosting.learners:BoostRegressor",
         "linear": "linear.regressor:LinearRegressor",
         "knn": "neighbours.regressor:KNNRegressor",
         "compact": "compact.regressor:CompactRegressor",

@@ -10,6 +10,7 @@ from tideturn.learners.blend.experts import Blend, Member, Memories, Panel, Rate
 from tideturn.learners.blend.label_order import LABEL_EXPERTS, new_label_order, resized_label_order
 from tideturn.learners.blend.mixing import mix
 from tideturn.learners.blend.pooling import POOL_STATE, new_pools, resized_pools
+from tideturn.learners.boosting.learners import N_TREES, TwoStages
 from tideturn.learners.ensembles.forest import FOREST_MEMORY, Forest, ForestSettings
 from tideturn.learners.fallback import fallback_bytes, fallback_state, new_fallback, resized_fallback
 from tideturn.learners.linear.classifier import RATE_MEMORIES
@@ -20,10 +21,11 @@ from tideturn.learners.neighbours.base import KNNSettings
 from tideturn.learners.neighbours.classifier import NeighbourVotes
 from tideturn.learners.trees.vfdt import VFDT, VFDTSettings
 
+_BLEND_SHARE = 5 / 8  # Of the memory cap. The second stage has the rest.
 _FIRST_WEIGHT = 0.7  # Of all learners together: under 1, since young ones are too sure of themselves.
 # About how many labels it takes the tree to echo a run. In a long run, it grows leaves that know no other class.
 _TREE_MEMORY = 2048
-_LINEAR_SHARE = 0.25  # Of the memory cap.
+_LINEAR_SHARE = 0.25  # Of the blend's memory.
 _NEIGHBOURS_SHARE = 0.5  # The most that the k-NN takes of what the linear models leave.
 _BYTES_PER_FEATURE = 1000  # For the learners' scales, fences and feature weights.
 
@@ -31,7 +33,7 @@ _BYTES_PER_FEATURE = 1000  # For the learners' scales, fences and feature weight
 class AutoSettings(Settings, frozen=True):
     trees: Annotated[int, Meta(ge=1, le=500, description="Trees in the forest")] = 10
     window: Annotated[int, Meta(ge=1, le=16384, description="Labelled rows that the k-NN remembers")] = 2048
-    max_megabytes: Annotated[float, Meta(gt=0, le=4096, description="Memory cap")] = 40.0
+    max_megabytes: Annotated[float, Meta(gt=0, le=4096, description="Memory cap")] = 64.0
     seed: Annotated[int, Meta(ge=0, le=2**32, description="Seed of the forest")] = 0
 
 
@@ -39,18 +41,19 @@ class _InnerForest(Forest):
     leans_on_recent_labels = False  # The blend has one fallback for all its learners.
 
 
-class AutoClassifier(Blend, ClassLearner):
-    """A calibrated blend of a forest, a tree, k-NN, linear models and the order of labels. Needs no tuning."""
+class BlendClassifier(Blend, ClassLearner):
+    """A calibrated blend of a forest, a tree, k-NN, linear models and the order of labels."""
 
     settings_type = AutoSettings
     leans_on_recent_labels = True
 
-    def __init__(self, settings: AutoSettings) -> None:
+    def __init__(self, settings: AutoSettings, share: float = _BLEND_SHARE) -> None:
         super().__init__(settings)
+        self._share = np.array([share])
         self._forest = _InnerForest(ForestSettings(trees=settings.trees, seed=settings.seed))
         self._tree = VFDT(VFDTSettings())
         self._neighbours = neighbours = NeighbourVotes(KNNSettings(window=settings.window))
-        linear = SoftmaxClassifier(LinearSettings(max_megabytes=_LINEAR_SHARE * settings.max_megabytes))
+        linear = SoftmaxClassifier(LinearSettings(max_megabytes=_LINEAR_SHARE * share * settings.max_megabytes))
         self.panel = Panel(
             Member("forest", self._forest),
             Member("vfdt", self._tree),
@@ -78,7 +81,7 @@ class AutoClassifier(Blend, ClassLearner):
 
     def _share_memory(self, shape: Shape) -> None:
         """The linear models come first, since with very many features and classes they make the most of a byte."""
-        cap, n_columns = self.settings.max_megabytes * 1e6, len(shape.n_values) + 1
+        cap, n_columns = self._share[0] * self.settings.max_megabytes * 1e6, len(shape.n_values) + 1
         # Each feature has a weight and a step size for each class and rate, however low the cap is.
         linear = max(_LINEAR_SHARE * cap, 16 * N_RATES * shape.n_classes * n_columns)
         spare = max(cap - linear - _BYTES_PER_FEATURE * n_columns - self.order.followers.nbytes, cap / 8)
@@ -103,9 +106,27 @@ class AutoClassifier(Blend, ClassLearner):
             ]
         }
 
+    def restore(self, arrays: Arrays) -> None:
+        """A blend that was stored in format 1 keeps the whole of its memory cap, since it may have filled it."""
+        if arrays["memory_share"][0] != self._share[0]:
+            shape = self.shape
+            BlendClassifier.__init__(self, self.settings, arrays["memory_share"][0])
+            self.reshape(shape)
+        super().restore(arrays)
+
     def _own_arrays(self) -> Arrays:
         return (
             {name: getattr(self.pools, name) for name in POOL_STATE}
             | self.order._asdict()
             | fallback_state(self.fallback)
+            | {"memory_share": self._share}
         )
+
+
+class AutoClassifier(TwoStages, ClassLearner):
+    """A calibrated blend of forests, k-NN, linear models, hashed ids and words, and boosted trees. Needs no tuning."""
+
+    settings_type, for_groups = AutoSettings, BlendClassifier
+
+    def __init__(self, settings: AutoSettings) -> None:
+        super().__init__(settings, BlendClassifier(settings), N_TREES, (1 - _BLEND_SHARE) * settings.max_megabytes)

@@ -9,6 +9,7 @@ from tideturn.learners.base import Arrays, Floats, Ints, Names, RegressionLearne
 from tideturn.learners.blend.curves import Curves
 from tideturn.learners.blend.experts import Blend, Member, Memories, Panel
 from tideturn.learners.blend.stacking import ORDER_EXPERTS, expert_weights, new_stack, stack_rows, stack_state
+from tideturn.learners.boosting.learners import MEGABYTES, N_TREES, TwoStages
 from tideturn.learners.compiling import entry_kernel
 from tideturn.learners.linear.regressor import N_EXPERTS, LinearRegressor, LinearRegressorSettings
 from tideturn.learners.neighbours.base import KNNSettings
@@ -75,8 +76,8 @@ class _Stage(Member):
         _add(self._before.opinions, self.opinions)
 
 
-class AutoRegressor(Blend, RegressionLearner):
-    """A blend of a linear fit, curves, k-NN and the latest targets. Needs no tuning."""
+class BlendRegressor(Blend, RegressionLearner):
+    """A blend of a linear fit, curves, k-NN and the latest targets."""
 
     settings_type = AutoRegressorSettings
     leans_on_recent_labels = True
@@ -119,3 +120,12 @@ class AutoRegressor(Blend, RegressionLearner):
     def _own_arrays(self) -> Arrays:
         screens = {f"screen.{stage.name}": stage.scales for stage in self._corrections}
         return screens | stack_state(self.stack)
+
+
+class AutoRegressor(TwoStages, RegressionLearner):
+    """A blend of a linear fit, curves, k-NN, the latest targets, hashed ids and boosted trees. Needs no tuning."""
+
+    settings_type, for_groups = AutoRegressorSettings, BlendRegressor
+
+    def __init__(self, settings: AutoRegressorSettings) -> None:
+        super().__init__(settings, BlendRegressor(settings), N_TREES, MEGABYTES)

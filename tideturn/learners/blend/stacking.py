@@ -12,6 +12,7 @@ import numpy as np
 from tideturn.learners.arithmetic import exp_of_negative, normalise
 from tideturn.learners.base import Arrays, Floats, Ints
 from tideturn.learners.compiling import entry_kernel, kernel
+from tideturn.learners.linear.bounds import bounded, judge_bounds, new_bounds
 from tideturn.learners.recency import GUESS, Recency, freshness, new_recency, note_gain, note_label, recency_state
 from tideturn.learners.scaling import (
     CLIP,
@@ -52,6 +53,7 @@ class Stack(NamedTuple):
     covariance: Floats  # [expert, expert]: the doubt about the pulls.
     residual_scales: Floats  # Of the errors of the linear model's steady expert.
     swing: Floats  # [1]: the z-score of the next such error, if their signs alternate.
+    bounds: Floats
     recency: Recency
     said: Floats  # Scratch, [expert].
     gaps: Floats  # Scratch, [expert].
@@ -62,7 +64,7 @@ def new_stack(n_experts: int) -> Stack:
     errors, pulls, said, gaps, gain = np.zeros((5, n_experts))
     shares, covariance = np.full(n_experts, 1 / n_experts), _PRIOR_VARIANCE * np.eye(n_experts)
     history = np.zeros(len(ORDER_EXPERTS))
-    order = new_scales(1), np.zeros(1), new_recency(1)
+    order = new_scales(1), np.zeros(1), new_bounds(), new_recency(1)
     return Stack(history, new_scales(1), errors, shares, pulls, covariance, *order, said, gaps, gain)
 
 
@@ -242,7 +244,9 @@ def stack_rows(
         if fresh < 1:
             steady = _steady_answer(stack, opinions[i], n_stages, shifts[i])
             answer = steady + fresh * (prediction - steady)
-        out[i, 0] = tamed(scales, 0, answer) if started else np.nan
+        answer = tamed(scales, 0, answer)
+        # How far out the row's numbers lie is not known here, so a new sign gets no harsher treatment.
+        out[i, 0] = bounded(stack.bounds, stack.scales, answer, np.inf) if started else np.nan
         if target != target:
             continue
         wild, fitted = is_wild(scales, 0, target), opinions[i, 0, 0] + shifts[i]
@@ -253,6 +257,7 @@ def stack_rows(
         if wild:
             continue
         if answered and started:
+            judge_bounds(stack.bounds, stack.scales, answer, target)
             if typical > 0:
                 _learn_pulls(stack, min(max((target - prediction) / typical, -_WIDEST_TERM), _WIDEST_TERM))
             _judge(stack, target)

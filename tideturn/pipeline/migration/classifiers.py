@@ -29,6 +29,8 @@ def migrate(state: State) -> None:
         return
     for prefix in _TREES.get(learner, []):
         _add_fences(arrays, prefix)
+    if learner == "auto":
+        arrays["memory_share"] = np.ones(1)
     if learner in _WITH_FALLBACK:
         # An empty fallback is all zeros, and one zero fills an array of any shape.
         arrays |= {name: np.zeros(1, array.dtype) for name, array in fallback_state(new_fallback(1)).items()}

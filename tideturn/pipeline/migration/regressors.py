@@ -3,6 +3,7 @@
 import numpy as np
 
 from tideturn.learners.base import Arrays
+from tideturn.learners.linear.bounds import new_bounds
 from tideturn.learners.recency import new_recency, recency_state
 from tideturn.learners.scaling import new_scales, observe
 from tideturn.pipeline.migration import scales
@@ -16,7 +17,7 @@ def migrate(state: State) -> None:
     learner, task = state.arrays["learner"], state.arrays["task"]
     if "curves.lines" in learner:
         learner |= {"curves.target_scales": new_scales(1), "residual_scales": new_scales(1), "swing": np.zeros(1)}
-        learner |= recency_state(new_recency(1))
+        learner |= recency_state(new_recency(1)) | {"bounds": new_bounds()}
     if "tallies" in task and "absolute_errors" in (task["tallies"].dtype.names or ()):
         _migrate_scores(task)
 

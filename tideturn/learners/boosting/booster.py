@@ -1,0 +1,184 @@
+"""The trees as rows come: when a row is kept, a column is binned anew, and a tree is regrown.
+
+All of it happens at labels that are fixed in advance, and in small pieces, so that no row waits long for its answer.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tideturn.learners.base import Arrays, Floats, Records, resized
+from tideturn.learners.boosting.growing import Workshop, new_workshop, regrow
+from tideturn.learners.boosting.trees import (
+    N_LEAVES,
+    TREE_STATE,
+    Trees,
+    new_trees,
+    note_walk,
+    resized_trees,
+    walk_window,
+)
+from tideturn.learners.boosting.window import (
+    COLUMN_STATE,
+    ERROR,
+    MAX_BINS,
+    N_ADDED,
+    N_ROWS,
+    OFFSETS,
+    TRUTH,
+    WEIGHT,
+    Singles,
+    Window,
+    bin_column,
+    fit_column,
+    new_window,
+    next_places,
+    put_row,
+    resized_window,
+)
+from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
+
+_MOST_ROWS, _FEWEST_ROWS = 1 << 15, 16
+_UNSEEN_CLASS = -14.0  # The offset of a class in the rows from before it was known.
+_SHORTEST_INTERVAL = 16
+_IDLE_INTERVALS = 4
+_FEW_COLUMNS, _BINS_OF_MANY_COLUMNS = 12, 48
+
+_SCHEDULE = np.dtype(
+    [
+        ("n_grown", "i8"),
+        ("wait", "i8"),  # Labels until the next tree.
+        ("n_fitted", "i8"),  # Columns take turns to be binned anew.
+        ("fits_due", "f8"),
+        ("usual_error", "f8"),
+    ]
+)
+
+
+class Booster(NamedTuple):
+    schedule: Records
+    window: Window
+    trees: Trees
+    work: Workshop
+
+
+def new_booster(n_trees: int) -> Booster:
+    return Booster(np.zeros(1, _SCHEDULE), new_window(), new_trees(n_trees), new_workshop(np.zeros(0), 0))
+
+
+def resized_booster(old: Booster, n_columns: int, width: int, max_bytes: float) -> Booster:
+    """The window is as long as the cap allows."""
+    fixed = 4 * (len(old.trees.columns) * N_LEAVES * (2 + width) + n_columns * (MAX_BINS + 24))
+    n_rows = min(max(int((max_bytes - fixed) / (4 * (n_columns + OFFSETS + width))), _FEWEST_ROWS), _MOST_ROWS)
+    # Its length changes in steps, since each change loses track of which rows are the latest.
+    step = 1 << n_rows.bit_length() - 3
+    window = resized_window(old.window, n_rows // step * step, n_columns, width, _UNSEEN_CLASS)
+    work = new_workshop(resized(old.work.merits, n_columns), width)
+    return Booster(old.schedule, window, resized_trees(old.trees, window, width), work)
+
+
+def booster_state(booster: Booster) -> Arrays:
+    window, n_rows = booster.window, booster.window.counts[N_ROWS]
+    return (
+        {"schedule": booster.schedule, "merits": booster.work.merits, "counts": window.counts}
+        | {"rows": window.values[:n_rows], "notes": window.notes[:n_rows]}
+        | {name: getattr(window, name) for name in COLUMN_STATE}
+        | {name: getattr(booster.trees, name) for name in TREE_STATE}
+    )
+
+
+def restore_booster(booster: Booster, arrays: Arrays) -> None:
+    booster.window.counts[:] = arrays["counts"]
+    for name, array in booster_state(booster).items():
+        array[...] = arrays[name]
+    _derive(booster.window, booster.trees, booster.work.scores[0])
+
+
+@entry_kernel
+def _derive(window: Window, trees: Trees, total: Floats) -> None:
+    for column in range(len(window.origins)):
+        if window.n_bins[column]:
+            bin_column(window, column)
+    walk_window(trees, window, total)
+
+
+@kernel
+def clear_columns(booster: Booster, first: int, stop: int) -> None:
+    """Their meaning has changed, so the rows so far lack them, and the trees so far must not read them."""
+    window, trees = booster.window, booster.trees
+    for tree in range(len(trees.columns)):
+        for node in range(1, N_LEAVES):
+            if first <= trees.columns[tree, node] < stop:
+                trees.thresholds[tree, node] = np.inf
+    for column in range(first, stop):
+        window.values[: window.counts[N_ROWS], column] = np.nan
+        window.bins[column, : window.counts[N_ROWS]] = 0
+        window.n_bins[column] = 0
+
+
+@kernel
+def _refit(booster: Booster, column: int) -> bool:
+    """True if the rows' leaves must be found again."""
+    window, trees, n_live = booster.window, booster.trees, 0
+    for n_bins in window.n_bins:
+        n_live += n_bins > 0
+    most_bins = min(MAX_BINS if n_live <= _FEW_COLUMNS else _BINS_OF_MANY_COLUMNS, 8 + window.counts[N_ROWS] // 32)
+    shift, is_used = fit_column(window, column, most_bins, booster.schedule[0]["n_fitted"]), False
+    for tree in range(len(trees.columns) if shift else 0):
+        for node in range(1, N_LEAVES):
+            if trees.columns[tree, node] == column and abs(trees.thresholds[tree, node]) < np.inf:
+                trees.thresholds[tree, node], is_used = trees.thresholds[tree, node] - shift, True
+    return is_used
+
+
+@inline_kernel
+def add_row(
+    booster: Booster, values: Singles, offsets: Floats, truth: float, weight: float, error: float, total: Floats
+) -> None:
+    """The latest walk was of these values, and gave this total."""
+    window, trees, schedule = booster.window, booster.trees, booster.schedule[0]
+    schedule["usual_error"] += (error + 1e-9 - schedule["usual_error"]) / min(window.counts[N_ADDED] + 1, 4096)
+    row, moved, factor = next_places(window, schedule["usual_error"])
+    if moved >= 0:
+        put_row(window, moved, window.values[row])
+        for note in range(window.notes.shape[1]):
+            window.notes[moved, note] = window.notes[row, note] * (factor if note == WEIGHT else 1.0)
+        for tree in range(len(trees.leaves)):
+            trees.leaves[tree, moved] = trees.leaves[tree, row]
+        for c in range(len(total)):
+            trees.totals[moved, c] = trees.totals[row, c]
+    put_row(window, row, values)
+    note_walk(trees, row, total)
+    notes = window.notes[row]
+    notes[TRUTH], notes[WEIGHT], notes[ERROR] = truth, weight, error
+    for c in range(len(offsets)):
+        notes[OFFSETS + c] = offsets[c]
+
+
+@inline_kernel
+def advance(booster: Booster, is_regression: bool, is_idle: bool, is_disturbed: bool) -> None:
+    """Do the work that falls to the label just added. `is_disturbed` if columns have been cleared."""
+    window, schedule, n_columns = booster.window, booster.schedule[0], len(booster.window.origins)
+    n_rows = window.counts[N_ROWS]
+    # Each column is binned anew by the time that the window has doubled, or its latest rows have all been replaced.
+    schedule["fits_due"] += n_columns / max(n_rows, 8) * (1.0 if n_rows == len(window.values) else 1.5)
+    while schedule["fits_due"] >= 1:
+        schedule["fits_due"], schedule["n_fitted"] = schedule["fits_due"] - 1, schedule["n_fitted"] + 1
+        is_disturbed |= _refit(booster, schedule["n_fitted"] % n_columns)
+    schedule["wait"] -= 1
+    is_due = schedule["wait"] <= 0 and n_rows >= _FEWEST_ROWS
+    for column in range(n_columns if is_due else 0):
+        # A column that has only just got values should not have to wait for its turn.
+        latest = window.values[(window.counts[N_ADDED] - 1) % (len(window.values) // 2), column]
+        if not window.n_bins[column] and latest == latest:
+            is_disturbed |= _refit(booster, column)
+    if is_disturbed:
+        walk_window(booster.trees, window, booster.work.scores[0])
+    if is_due:
+        tree = schedule["n_grown"] % len(booster.trees.columns)
+        regrow(booster.work, window, booster.trees, tree, is_regression, schedule["n_grown"])
+        # All trees are regrown while as many rows come as the window has, so the cost of a row is level.
+        interval = max(n_rows // len(booster.trees.columns), _SHORTEST_INTERVAL) * (
+            1 + booster.trees.totals.shape[1] // 12
+        )
+        schedule["n_grown"], schedule["wait"] = schedule["n_grown"] + 1, interval * (_IDLE_INTERVALS if is_idle else 1)

@@ -1,0 +1,102 @@
+"""A first stage and the second one as a learner. `boost` has a linear model for its first, and `auto` a blend."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta
+
+from tideturn.learners.base import (
+    NO_MEMOS,
+    Arrays,
+    ClassLearner,
+    Floats,
+    Names,
+    RegressionLearner,
+    Settings,
+    Shape,
+    SupervisedLearner,
+)
+from tideturn.learners.boosting.stage import SecondStage
+from tideturn.learners.linear.classifier import LinearClassifier
+from tideturn.learners.linear.model import LinearSettings
+from tideturn.learners.linear.regressor import LinearRegressor, LinearRegressorSettings
+
+N_TREES, MEGABYTES = 64, 24.0
+_PREFIX = "second."
+_LINEAR_SHARE = 0.2  # Of the memory cap.
+
+
+class TwoStages(SupervisedLearner):
+    """A row's memo has the two stages' memos interleaved, so that both can grow at the end."""
+
+    leans_on_recent_labels = reads_terms = takes_weights = True
+
+    def __init__(self, settings: Settings, first: SupervisedLearner, n_trees: int, megabytes: float) -> None:
+        super().__init__(settings)
+        self.first, self.second = first, SecondStage(isinstance(self, RegressionLearner), n_trees, 1e6 * megabytes)
+        self.reshape(self.shape)
+
+    @property
+    def memo_width(self) -> int:
+        return 2 * max(self.first.memo_width, self.second.memo_width)
+
+    def reshape(self, shape: Shape) -> None:
+        self.shape = shape
+        self.first.reshape(shape)
+        self.second.reshape(shape)
+
+    def run(self, rows: Floats, truths: Any, outputs: Floats, /) -> None:
+        self.run_late(rows, truths, outputs, NO_MEMOS)
+
+    def run_late(self, rows: Floats, truths: Any, outputs: Floats, memos: Floats) -> None:
+        first, own = self.first, NO_MEMOS
+        first.label_ages = self.label_ages
+        if len(memos):
+            own, firsts = memos[:, ::2].copy(), memos[:, 1::2][:, : first.memo_width].copy()
+            # A row that was stored in format 1 has only the first stage's memo, and none of the second's marks.
+            if len(lone := np.flatnonzero(~self.second.has_marks(own))):
+                own[lone], firsts[lone] = 0, memos[lone, : first.memo_width]
+            first.run_late(rows, truths, outputs, firsts)
+        else:
+            first.run(rows, truths, outputs)
+        numbers = truths if truths.dtype.kind == "f" else truths.astype(np.float64)
+        self.second.run(rows, self.row_terms, numbers, self.row_weights, self.label_ages, outputs, own)
+        if len(memos):
+            memos[:, ::2], memos[:, 1::2][:, : first.memo_width] = own, firsts
+
+    def describe(self, names: Names) -> dict[str, Any]:
+        return self.first.describe(names) | self.second.describe(names)
+
+    def state(self) -> Arrays:
+        return self.first.state() | {_PREFIX + name: array for name, array in self.second.state().items()}
+
+    def restore(self, arrays: Arrays) -> None:
+        """What was stored in format 1 has no second stage, which then starts from nothing."""
+        self.first.restore({name: array for name, array in arrays.items() if not name.startswith(_PREFIX)})
+        if own := {name.removeprefix(_PREFIX): array for name, array in arrays.items() if name.startswith(_PREFIX)}:
+            self.second.restore(own)
+
+
+class BoostSettings(Settings, frozen=True):
+    trees: Annotated[int, Meta(ge=1, le=2000, description="Boosted trees")] = 2 * N_TREES
+    max_megabytes: Annotated[float, Meta(gt=0, le=4096, description="Memory cap")] = MEGABYTES / (1 - _LINEAR_SHARE)
+
+
+class BoostClassifier(TwoStages, ClassLearner):
+    """Gradient-boosted trees over the fields, hashed ids and words, and running statistics of the target."""
+
+    settings_type = BoostSettings
+
+    def __init__(self, settings: BoostSettings) -> None:
+        linear = LinearClassifier(LinearSettings(max_megabytes=_LINEAR_SHARE * settings.max_megabytes))
+        super().__init__(settings, linear, settings.trees, (1 - _LINEAR_SHARE) * settings.max_megabytes)
+
+
+class BoostRegressor(TwoStages, RegressionLearner):
+    """Gradient-boosted trees over the fields, hashed ids and words, and running statistics of the target."""
+
+    settings_type = BoostSettings
+
+    def __init__(self, settings: BoostSettings) -> None:
+        linear = LinearRegressor(LinearRegressorSettings(max_megabytes=_LINEAR_SHARE * settings.max_megabytes))
+        super().__init__(settings, linear, settings.trees, (1 - _LINEAR_SHARE) * settings.max_megabytes)
