@@ -41,8 +41,9 @@ from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
 _MOST_ROWS, _FEWEST_ROWS = 1 << 15, 16
 _UNSEEN_CLASS = -14.0  # The offset of a class in the rows from before it was known.
 _SHORTEST_INTERVAL = 16
-_IDLE_INTERVALS = 4
-_FEW_COLUMNS, _BINS_OF_MANY_COLUMNS = 12, 48
+_IDLE_INTERVALS = 8
+# The columns before the features are smooth, and need few bins. The features share a number of them.
+_FEWEST_BINS, _USUAL_BINS, _BINS_OF_A_ROW = 24, 64, 512
 
 _SCHEDULE = np.dtype(
     [
@@ -112,17 +113,17 @@ def clear_columns(booster: Booster, first: int, stop: int) -> None:
                 trees.thresholds[tree, node] = np.inf
     for column in range(first, stop):
         window.values[: window.counts[N_ROWS], column] = np.nan
-        window.bins[column, : window.counts[N_ROWS]] = 0
         window.n_bins[column] = 0
 
 
 @kernel
-def _refit(booster: Booster, column: int) -> bool:
+def _refit(booster: Booster, first_feature: int, column: int) -> bool:
     """True if the rows' leaves must be found again."""
-    window, trees, n_live = booster.window, booster.trees, 0
-    for n_bins in window.n_bins:
-        n_live += n_bins > 0
-    most_bins = min(MAX_BINS if n_live <= _FEW_COLUMNS else _BINS_OF_MANY_COLUMNS, 8 + window.counts[N_ROWS] // 32)
+    window, trees, n_features = booster.window, booster.trees, len(booster.window.origins) - first_feature
+    most_bins = (
+        _FEWEST_BINS if column < first_feature else max(min(_BINS_OF_A_ROW // n_features, MAX_BINS), _USUAL_BINS)
+    )
+    most_bins = min(most_bins, 8 + window.counts[N_ROWS] // 64)
     shift, is_used = fit_column(window, column, most_bins, booster.schedule[0]["n_fitted"]), False
     for tree in range(len(trees.columns) if shift else 0):
         for node in range(1, N_LEAVES):
@@ -156,22 +157,22 @@ def add_row(
 
 
 @inline_kernel
-def advance(booster: Booster, is_regression: bool, is_idle: bool, is_disturbed: bool) -> None:
+def advance(booster: Booster, first_feature: int, is_regression: bool, is_idle: bool, is_disturbed: bool) -> None:
     """Do the work that falls to the label just added. `is_disturbed` if columns have been cleared."""
     window, schedule, n_columns = booster.window, booster.schedule[0], len(booster.window.origins)
     n_rows = window.counts[N_ROWS]
-    # Each column is binned anew by the time that the window has doubled, or its latest rows have all been replaced.
-    schedule["fits_due"] += n_columns / max(n_rows, 8) * (1.0 if n_rows == len(window.values) else 1.5)
+    # Each column is binned anew while as many rows come as the window has.
+    schedule["fits_due"] += n_columns / max(n_rows, 8) * (0.25 if is_idle else 1.0)
     while schedule["fits_due"] >= 1:
         schedule["fits_due"], schedule["n_fitted"] = schedule["fits_due"] - 1, schedule["n_fitted"] + 1
-        is_disturbed |= _refit(booster, schedule["n_fitted"] % n_columns)
+        is_disturbed |= _refit(booster, first_feature, schedule["n_fitted"] % n_columns)
     schedule["wait"] -= 1
     is_due = schedule["wait"] <= 0 and n_rows >= _FEWEST_ROWS
     for column in range(n_columns if is_due else 0):
         # A column that has only just got values should not have to wait for its turn.
         latest = window.values[(window.counts[N_ADDED] - 1) % (len(window.values) // 2), column]
         if not window.n_bins[column] and latest == latest:
-            is_disturbed |= _refit(booster, column)
+            is_disturbed |= _refit(booster, first_feature, column)
     if is_disturbed:
         walk_window(booster.trees, window, booster.work.scores[0])
     if is_due:

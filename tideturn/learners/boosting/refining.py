@@ -36,6 +36,7 @@ from tideturn.learners.boosting.table import (
     make_entries,
     sum_weights,
 )
+from tideturn.learners.boosting.tiles import fit_grids
 from tideturn.learners.boosting.trees import walk
 from tideturn.learners.boosting.views import (
     N_SOURCES,
@@ -43,6 +44,7 @@ from tideturn.learners.boosting.views import (
     STATISTICS,
     Views,
     fill_statistics,
+    is_review_due,
     list_keys,
     note_names,
 )
@@ -65,8 +67,9 @@ FIXED_MEMO = _COLUMNS + FIRST_FEATURE
 
 SURE = 4.0  # The lead at which one stage answers alone.
 _LEAD_RATES = (0.5, 0.2)  # With labels at once, and with late ones.
-_ERROR_MEMORY, _GAIN_MEMORY = 1024.0, 4096.0
-_LEAST_GAIN, _LABELS_TO_PROVE = 0.002, 512  # Trees that take less than this share off the loss are regrown less often.
+_ERROR_MEMORY, _GAIN_MEMORY = 1024.0, 2048.0
+_LEAST_GAIN, _LABELS_TO_PROVE = 0.005, 256  # Trees that take less than this share off the loss are regrown less often.
+_SHARE_OF_HEADS_GAIN = 0.15
 _LEAST_UNIT = 1e-12
 _WORST_LOSS = 8.0
 
@@ -190,7 +193,9 @@ def _judge(stage: Stage, truth: float, weight: float, late: bool) -> float:
     lead = header["lead"] + _LEAD_RATES[int(late)] * weight * (first_loss - final_loss)
     header["lead"], rate = min(max(lead, -SURE), SURE), 1.0 / min(header["n_labels"], _GAIN_MEMORY)
     header["loss"] += rate * (weight * first_loss - header["loss"])
-    header["gain"] += rate * (weight * (offset_loss - final_loss) + 1e-30 - header["gain"])
+    # Where the heads gain much, the first stage has missed much, and the trees are worth their cost too.
+    gain = offset_loss - final_loss + _SHARE_OF_HEADS_GAIN * (first_loss - offset_loss)
+    header["gain"] += rate * (weight * gain + 1e-30 - header["gain"])
     mix(stage.mixers, TO_OFFSET, said[FIRST], said[:N_HEADS], unit, stage.gaps, mixed)
     learn_mix(stage.mixers, TO_OFFSET, stage.gaps, mixed, truth, unit, weight, pulls)
     mix(stage.mixers, TO_FINAL, said[OFFSET], said[FIRST:OFFSET], unit, stage.gaps, mixed)
@@ -230,11 +235,13 @@ def _learn(stage: Stage, n_keys: int, first_loose: int, truth: float, weight: fl
     kept = min(max((truth - said[OFFSET, 0]) / unit, -1e6), 1e6) if unit else truth
     add_row(stage.booster, stage.columns, said[OFFSET], kept, weight, error, total)
     changed = note_names(stage.views, stage.table, header["n_labels"])
+    if is_review_due(header["n_labels"]):
+        fit_grids(stage.views.grids, stage.booster.window.knots[FIRST_FEATURE:], stage.views.is_numeric)
     for source in range(N_SOURCES if changed else 0):
         if changed >> source & 1:
             clear_columns(stage.booster, source * len(STATISTICS), (source + 1) * len(STATISTICS))
     is_idle = header["gain"] < _LEAST_GAIN * header["loss"] and header["n_labels"] > _LABELS_TO_PROVE
-    advance(stage.booster, unit > 0, is_idle, changed != 0)
+    advance(stage.booster, FIRST_FEATURE, unit > 0, is_idle, changed != 0)
     for line in range(N_LINES if unit else 0):
         miss = abs(truth - said[line, 0]) + _LEAST_UNIT
         # A longer memory would keep the large errors of the first rows for too long.

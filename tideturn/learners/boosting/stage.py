@@ -47,9 +47,7 @@ class SecondStage:
 
     def reshape(self, shape: Shape) -> None:
         stage, n_features, width = self._stage, len(shape.n_values), 1 if self._is_regression else shape.n_classes
-        table, booster = stage.table, stage.booster
-        if width != stage.said.shape[1]:
-            table = resized_table(table, width, _TABLE_SHARE * self._max_bytes)
+        table, booster = resized_table(stage.table, width, _TABLE_SHARE * self._max_bytes), stage.booster
         if width != stage.said.shape[1] or FIRST_FEATURE + n_features != len(booster.window.origins):
             booster = resized_booster(booster, FIRST_FEATURE + n_features, width, (1 - _TABLE_SHARE) * self._max_bytes)
         parts = stage.mixers, resized_views(stage.views, shape, self._n_terms), table, booster

@@ -39,18 +39,20 @@ _CLOCK_MASK = (1 << 24) - 1  # What a float32 holds exactly.
 
 class Table(NamedTuple):
     keys: Ints  # [place]; 0 if it is free.
-    entries: NDArray[np.float32]  # [place, column]
+    entries: NDArray[np.float32]  # [place, column]; anything, where the place is free.
 
 
-def new_table(width: int, max_bytes: float) -> Table:
-    n_columns = _WEIGHTS + N_HEADS * width
+def new_table(n_columns: int, max_bytes: float) -> Table:
     size = max(int(max_bytes / (12 + 4 * n_columns)) // _PLACES_TRIED, 2) * _PLACES_TRIED
-    return Table(np.zeros(size, np.int64), np.zeros((size, n_columns), np.float32))
+    return Table(np.zeros(size, np.int64), np.empty((size, n_columns), np.float32))
 
 
 def resized_table(old: Table, width: int, max_bytes: float) -> Table:
-    """More classes may leave room for fewer entries. The commonest stay."""
-    table, places = new_table(width, max_bytes), np.flatnonzero(old.keys)
+    """Room for classes doubles. That leaves room for fewer entries, and the commonest stay."""
+    n_columns = _WEIGHTS + N_HEADS * (1 << max(width - 1, 0).bit_length())
+    if n_columns == old.entries.shape[1]:
+        return old
+    table, places = new_table(n_columns, max_bytes), np.flatnonzero(old.keys)
     _move(old, places[np.argsort(-old.entries[places, COUNT], kind="stable")], table)
     return table
 
@@ -75,7 +77,7 @@ def _move(old: Table, places: Ints, table: Table) -> None:
         home = _home(table, old.keys[place])
         for new in range(home, home + _PLACES_TRIED):
             if table.keys[new] == 0:
-                table.keys[new] = old.keys[place]
+                table.keys[new], table.entries[new] = old.keys[place], 0.0
                 for column in range(old.entries.shape[1]):
                     table.entries[new, column] = old.entries[place, column]
                 break

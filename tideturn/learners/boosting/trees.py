@@ -37,15 +37,18 @@ def new_trees(n_trees: int, n_rows: int = 0, width: int = 0) -> Trees:
         np.zeros((n_trees, N_LEAVES), np.uint32),
         np.full((n_trees, N_LEAVES), np.inf, np.float32),
         np.zeros((n_trees, N_LEAVES, width), np.float32),
-        np.zeros((n_trees, n_rows + 64), np.uint8),
-        np.zeros((n_rows, width), np.float32),
+        np.empty((n_trees, n_rows + 64), np.uint8),
+        np.empty((n_rows, width), np.float32),
         np.zeros(n_trees, np.uint8),
     )
 
 
 def resized_trees(old: Trees, window: Window, width: int) -> Trees:
     trees, n_rows = new_trees(len(old.columns), len(window.values), width), window.counts[N_ROWS]
-    trees.leaves[:, :n_rows], trees.totals[:n_rows, : old.totals.shape[1]] = old.leaves[:, :n_rows], old.totals[:n_rows]
+    trees.leaves[:, :n_rows], trees.totals[:n_rows] = (
+        old.leaves[:, :n_rows],
+        resized(old.totals[:n_rows], n_rows, width),
+    )
     values = resized(old.values, len(old.values), N_LEAVES, width)
     return trees._replace(columns=old.columns, thresholds=old.thresholds, values=values)
 

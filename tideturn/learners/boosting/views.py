@@ -1,4 +1,4 @@
-"""The views of a row that the table learns from: each value as a name, each number by its rank, and pairs of names.
+"""The views of a row that the table learns from: each value as a name, each number by its rank, pairs and tiles.
 
 Pairs, and the statistics that the trees see, are too costly to have for every field. They go to the fields that are
 most like ids: those with many values, which recur and bear on the target.
@@ -23,10 +23,10 @@ from tideturn.learners.boosting.table import (
     RECENT,
     Table,
 )
+from tideturn.learners.boosting.tiles import N_GRIDS, SPAN, find_cells
 from tideturn.learners.compiling import inline_kernel, kernel
 from tideturn.learners.hashing import LOOSE, feature_of, mixed
 
-N_KNOTS = 15
 _N_CHOSEN, _N_PAIRED, _N_PAIRED_FOR_TREES = 8, 6, 4
 _N_PAIRS = _N_PAIRED * (_N_PAIRED - 1) // 2
 N_SOURCES = _N_CHOSEN + _N_PAIRED_FOR_TREES * (_N_PAIRED_FOR_TREES - 1) // 2
@@ -39,7 +39,8 @@ _LIKENESS_MEMORY = 512.0
 _LABELS_PER_LOOK = 4
 _BIAS_KEY = 0x5EED5EED5EED5EED
 _NONE = -1
-_BIAS_VIEW, _LOOSE_VIEW, _PAIRS_VIEW = range(3)
+_BIAS_VIEW, _LOOSE_VIEW, _GRIDS_VIEW = range(3)
+_PAIRS_VIEW = _GRIDS_VIEW + N_GRIDS
 _FEATURES_VIEW = _PAIRS_VIEW + _N_PAIRS
 
 
@@ -48,6 +49,7 @@ class Views(NamedTuple):
     likeness: Floats  # [feature]: how much its value says, in nats, counting 0 for one that is new, and more if of use.
     chosen: Ints  # [_N_CHOSEN]: features, or _NONE. The first few are paired.
     gains: Floats  # [view, GAIN or GAIN_VARIANCE, head]
+    grids: Floats  # As `tiles.py` has them.
     # Scratch, for one row.
     names: Ints  # [feature]: the key of its value as a name, or 0.
     term_of: Ints  # [feature, and then pair]: where that key is among the row's keys, or _NONE.
@@ -57,7 +59,7 @@ class Views(NamedTuple):
     contrasts: Floats
 
 
-VIEW_STATE = ("likeness", "chosen", "gains")
+VIEW_STATE = ("likeness", "chosen", "gains", "grids")
 
 
 def new_views() -> Views:
@@ -67,6 +69,7 @@ def new_views() -> Views:
         np.zeros(0),
         np.full(_N_CHOSEN, _NONE),
         _new_gains(0),
+        np.zeros((0, SPAN + 1)),
         nothing,
         nothing,
         nothing,
@@ -83,7 +86,7 @@ def _new_gains(n_features: int) -> Floats:
 def resized_views(old: Views, shape: Shape, n_terms: int) -> Views:
     """With room for rows that bring this many terms."""
     n_features = len(shape.n_values)
-    keys, places, views = np.zeros((3, 1 + 2 * n_features + _N_PAIRS + n_terms), np.int64)
+    keys, places, views = np.zeros((3, 1 + 2 * n_features + _N_PAIRS + N_GRIDS + n_terms), np.int64)
     scratch = (
         np.zeros(n_features, np.int64),
         np.zeros(n_features + _N_PAIRS, np.int64),
@@ -95,7 +98,12 @@ def resized_views(old: Views, shape: Shape, n_terms: int) -> Views:
     gains = _new_gains(n_features)
     gains[: len(old.gains)] = old.gains
     return Views(
-        np.equal(shape.n_values, 0).astype(np.int64), resized(old.likeness, n_features), old.chosen, gains, *scratch
+        np.equal(shape.n_values, 0).astype(np.int64),
+        resized(old.likeness, n_features),
+        old.chosen,
+        gains,
+        resized(old.grids, n_features),
+        *scratch,
     )
 
 
@@ -131,6 +139,8 @@ def list_keys(views: Views, row: Floats, terms: Ints, ranks: Ints) -> tuple[int,
                 views.term_of[pair], keys[n_keys] = n_keys, mixed(0, names[first] + names[second]) | 1
                 lines[n_keys], n_keys = _PAIRS_VIEW + pair - len(row), n_keys + 1
             pair += 1
+    for grid in range(find_cells(views.grids, row, keys[n_keys:])):
+        lines[n_keys], n_keys = _GRIDS_VIEW + grid, n_keys + 1
     first_loose = n_keys
     for term in terms:
         if term and feature_of(term) == LOOSE:
@@ -170,8 +180,12 @@ def note_names(views: Views, table: Table, clock: int) -> int:
             gains = views.gains[_FEATURES_VIEW + 2 * f, GAIN]
             says *= math.sqrt(max(gains[0], gains[1]))
             views.likeness[f] += rate * (says - views.likeness[f])
-    is_due = clock % _LABELS_PER_REVIEW == 0 or (clock >= _FIRST_REVIEW and clock & clock - 1 == 0)
-    return _review(views) if is_due else 0
+    return _review(views) if is_review_due(clock) else 0
+
+
+@inline_kernel
+def is_review_due(clock: int) -> bool:
+    return clock % _LABELS_PER_REVIEW == 0 or (clock >= _FIRST_REVIEW and clock & clock - 1 == 0)
 
 
 @kernel

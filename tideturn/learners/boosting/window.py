@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tideturn.learners.base import Floats, Ints, resized
-from tideturn.learners.boosting.views import N_KNOTS
 from tideturn.learners.compiling import inline_kernel, kernel
 from tideturn.learners.hashing import mixed
 
@@ -21,9 +20,9 @@ Bytes = NDArray[np.uint8]
 # A row's notes. Its offsets follow: the scores that the trees add to.
 TRUTH, WEIGHT, ERROR, OFFSETS = range(4)
 N_ROWS, N_ADDED = range(2)  # In `counts`.
-MISSING_BIN, MAX_BINS = 0, 256
+MISSING_BIN, MAX_BINS, N_KNOTS = 0, 256, 15
 _LARGEST = 1e38
-_SAMPLE = 1024
+_SAMPLE = 768
 _USUAL_CHANCE, _LEAST_CHANCE = 1 / 8, 1 / 32  # Of going on to the second half.
 
 
@@ -35,21 +34,24 @@ class Window(NamedTuple):
     edges: Singles  # [column, bin]: a value is in the first bin whose edge it does not pass.
     n_bins: Ints  # [column]; 0 until it has had values, and then 2 or more.
     knots: Singles  # [column, N_KNOTS]: quantiles.
-    bins: Bytes  # [column, row]. They follow from the rest.
+    bins: Bytes  # [column, row], for the columns that have bins. They follow from the rest.
     sample: Singles  # Scratch.
+
+
+COLUMN_STATE = ("origins", "edges", "n_bins", "knots")
 
 
 def new_window(n_rows: int = 0, n_columns: int = 0, width: int = 0) -> Window:
     return Window(
         np.zeros(2, np.int64),
-        np.zeros((n_rows, n_columns), np.float32),
-        np.zeros((n_rows, OFFSETS + width), np.float32),
+        np.empty((n_rows, n_columns), np.float32),
+        np.empty((n_rows, OFFSETS + width), np.float32),
         np.zeros(n_columns),
         np.zeros((n_columns, MAX_BINS), np.float32),
         np.zeros(n_columns, np.int64),
         np.zeros((n_columns, N_KNOTS), np.float32),
         # Columns that lay a power of two apart would all compete for one place in the CPU's cache.
-        np.zeros((n_columns, n_rows + 64), np.uint8),
+        np.empty((n_columns, n_rows + 64), np.uint8),
         np.zeros(2 * _SAMPLE, np.float32),
     )
 
@@ -58,16 +60,13 @@ def resized_window(old: Window, n_rows: int, n_columns: int, width: int, new_off
     """Old rows lack the new columns, and have `new_offset` for the new classes."""
     window, n_kept, n_known = new_window(n_rows, n_columns, width), min(old.counts[N_ROWS], n_rows), len(old.origins)
     window.counts[:] = n_kept, old.counts[N_ADDED] if n_rows == len(old.values) else n_kept
-    window.values[:n_kept], window.notes[:n_kept] = math.nan, new_offset
-    window.values[:n_kept, :n_known], window.notes[:n_kept, : old.notes.shape[1]] = (
-        old.values[:n_kept],
-        old.notes[:n_kept],
-    )
-    window.bins[:n_known, :n_kept] = old.bins[:, :n_kept]
+    window.notes[:n_kept] = new_offset
+    window.notes[:n_kept, : old.notes.shape[1]] = old.notes[:n_kept]
+    if window.values.shape == old.values.shape:
+        return old._replace(notes=window.notes)
+    window.values[:n_kept] = math.nan
+    window.values[:n_kept, :n_known], window.bins[:n_known, :n_kept] = old.values[:n_kept], old.bins[:, :n_kept]
     return window._replace(**{name: resized(getattr(old, name), n_columns) for name in COLUMN_STATE})
-
-
-COLUMN_STATE = ("origins", "edges", "n_bins", "knots")
 
 
 @inline_kernel
