@@ -34,7 +34,7 @@ class SecondStage:
         header = np.zeros(1, HEADER)
         header["is_regression"], header["lead"] = is_regression, -SURE
         learned = np.full(N_LINES, float(is_regression)), new_warp(), new_scales(1), new_recency()
-        parts = new_mixers(2, N_HEADS), new_views(), new_table(0, 0), new_booster(n_trees)
+        parts = new_mixers(2, N_HEADS), new_views(), new_table(1, 0), new_booster(n_trees)
         self._stage = Stage(header, *learned, *parts, *_scratch(0, 0))
 
     @property
