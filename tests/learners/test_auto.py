@@ -5,6 +5,7 @@ from sklearn.metrics import average_precision_score, log_loss
 
 from tests.kit import Driver, messy_stream, run_learner, shaped_learner
 from tideturn import Classifier
+from tideturn.learners.base import Names
 from tideturn.learners.blend.pooling import judge, learn_pools, new_pools, pool, resized_pools
 
 
@@ -94,4 +95,5 @@ def test_with_late_labels_batches_and_saving_change_no_bit():
 def test_the_description_gives_most_weight_to_the_expert_that_knows():
     learner = shaped_learner("auto", [], 7)
     run_learner(learner, np.zeros((2000, 0)), np.arange(2000) % 7)
-    assert max(learner.describe(None)["experts"], key=lambda expert: expert["weight"])["expert"] == "next label"
+    experts = learner.describe(Names([], [], range(7)))["experts"]
+    assert max(experts, key=lambda expert: expert["weight"])["expert"] == "next label"

@@ -89,4 +89,4 @@ def test_a_forecast_beats_the_same_time_last_week(horizon, lags):
 
 
 def test_a_young_model_is_small():
-    assert state_bytes(Regressor().partial_fit(*friedman(10)).__getstate__()) < 100_000
+    assert state_bytes(Regressor().partial_fit(*friedman(10)).__getstate__()) < 150_000

@@ -68,7 +68,7 @@ def test_key_order_never_matters(options):
 def test_a_rejected_record_leaves_the_model_untouched(options):
     driver = Driver(**options).send(messy_stream(3, N_ROWS, options["task"]))
     before, n_rejected = driver.model_fingerprint(), len(driver.rejected)
-    driver.send([{"brand_new": 1, "colour": "mauve", "x": "oops", "label": 77}, None, b"[1]"])
+    driver.send([{"brand_new": 1, "colour": "mauve", "x": "1,234", "label": 77}, None, b"[1]"])
     assert len(driver.rejected) == n_rejected + 3
     assert driver.model_fingerprint() == before
 

@@ -6,7 +6,7 @@ import pytest
 
 from tideturn import Regressor
 
-pytestmark = pytest.mark.parametrize("name", ["auto", "linear", "compact"])
+pytestmark = pytest.mark.parametrize("name", ["auto", "boost", "linear", "compact"])
 
 
 def normal(*shape):

@@ -7,7 +7,7 @@ import pytest
 from tideturn import Regressor
 
 N_ROWS = 3000
-regressors = pytest.mark.parametrize("name", ["linear", "auto"])
+regressors = pytest.mark.parametrize("name", ["linear", "auto", "boost"])
 
 
 def plane():

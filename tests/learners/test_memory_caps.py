@@ -17,26 +17,27 @@ def clusters(n_rows, n_features, n_classes):
     return rng.normal(size=(n_classes, n_features))[labels] + 0.5 * rng.normal(size=(n_rows, n_features)), labels
 
 
-@pytest.mark.parametrize("name", ["auto", "vfdt", "forest", "cvfdt", "linear"])
+@pytest.mark.parametrize("name", ["auto", "boost", "vfdt", "forest", "cvfdt", "linear"])
 def test_the_largest_default_shape_fits_the_default_cap_and_is_learned(name):
     learner, (rows, labels) = shaped_learner(name, [0] * 2000, 256), clusters(600, 2000, 20)
     assert (run_learner(learner, rows, labels).argmax(axis=1) == labels)[-100:].mean() > 0.9
     assert size(learner) <= learner.settings.max_megabytes * 1e6
 
 
-@pytest.mark.parametrize("name", ["auto", "vfdt", "forest"])
+@pytest.mark.parametrize("name", ["auto", "boost", "vfdt", "forest"])
 def test_a_model_that_outgrows_its_cap_keeps_its_oldest_features_and_is_restored_exactly(name):
-    learner, (rows, labels) = shaped_learner(name, [0] * 6, 4, max_megabytes=1), clusters(3000, 6, 4)
+    cap = 8 if name in ("auto", "boost") else 1  # Their trees alone have a value for each leaf and class.
+    learner, (rows, labels) = shaped_learner(name, [0] * 6, 4, max_megabytes=cap), clusters(3000, 6, 4)
     run_learner(learner, rows, labels)
     shape = Shape((0,) * 6 + (200, 0) * 100, 50)
     learner.reshape(shape)
     wide = np.pad(rows, ((0, 0), (0, 200)), constant_values=np.nan)
     assert (run_learner(learner, wide, [UNLABELLED] * 3000).argmax(axis=1) == labels).mean() > 0.9
-    restored = shaped_learner(name, *shape, max_megabytes=1)
+    restored = shaped_learner(name, *shape, max_megabytes=cap)
     restored.restore(learner.state())
     wide[:, 6:] = np.random.default_rng(1).integers(200, size=(3000, 200))
     assert np.array_equal(*(run_learner(each, wide[:500], labels[:500]) for each in (learner, restored)))
-    assert size(learner) <= 1e6
+    assert size(learner) <= cap * 1e6
 
 
 @pytest.mark.parametrize("name", ["vfdt", "forest"])

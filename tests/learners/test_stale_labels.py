@@ -9,7 +9,7 @@ from tideturn.learners.recency import freshness, new_recency, note_label, resize
 from tideturn.learners.registry import create_learner
 
 N_LABELLED, N_ROWS = 6000, 9000
-CLASSIFIERS = ["auto", "knn", "forest", "cvfdt", "sea", "wce", "repro", "rules", "linear"]
+CLASSIFIERS = ["auto", "boost", "knn", "forest", "cvfdt", "sea", "wce", "repro", "rules", "linear"]
 
 
 def runs(length, n_classes=4):

@@ -10,7 +10,7 @@ from tideturn.learners.blend.experts import Blend, Member, Memories, Panel, Rate
 from tideturn.learners.blend.label_order import LABEL_EXPERTS, new_label_order, resized_label_order
 from tideturn.learners.blend.mixing import mix
 from tideturn.learners.blend.pooling import POOL_STATE, new_pools, resized_pools
-from tideturn.learners.boosting.learners import N_TREES, TwoStages
+from tideturn.learners.boosting.learners import FIRST_SHARE, MEGABYTES, N_TREES, TwoStages
 from tideturn.learners.ensembles.forest import FOREST_MEMORY, Forest, ForestSettings
 from tideturn.learners.fallback import fallback_bytes, fallback_state, new_fallback, resized_fallback
 from tideturn.learners.linear.classifier import RATE_MEMORIES
@@ -21,7 +21,6 @@ from tideturn.learners.neighbours.base import KNNSettings
 from tideturn.learners.neighbours.classifier import NeighbourVotes
 from tideturn.learners.trees.vfdt import VFDT, VFDTSettings
 
-_BLEND_SHARE = 5 / 8  # Of the memory cap. The second stage has the rest.
 _FIRST_WEIGHT = 0.7  # Of all learners together: under 1, since young ones are too sure of themselves.
 # About how many labels it takes the tree to echo a run. In a long run, it grows leaves that know no other class.
 _TREE_MEMORY = 2048
@@ -33,7 +32,7 @@ _BYTES_PER_FEATURE = 1000  # For the learners' scales, fences and feature weight
 class AutoSettings(Settings, frozen=True):
     trees: Annotated[int, Meta(ge=1, le=500, description="Trees in the forest")] = 10
     window: Annotated[int, Meta(ge=1, le=16384, description="Labelled rows that the k-NN remembers")] = 2048
-    max_megabytes: Annotated[float, Meta(gt=0, le=4096, description="Memory cap")] = 64.0
+    max_megabytes: Annotated[float, Meta(gt=0, le=4096, description="Memory cap")] = MEGABYTES
     seed: Annotated[int, Meta(ge=0, le=2**32, description="Seed of the forest")] = 0
 
 
@@ -47,7 +46,7 @@ class BlendClassifier(Blend, ClassLearner):
     settings_type = AutoSettings
     leans_on_recent_labels = True
 
-    def __init__(self, settings: AutoSettings, share: float = _BLEND_SHARE) -> None:
+    def __init__(self, settings: AutoSettings, share: float = FIRST_SHARE) -> None:
         super().__init__(settings)
         self._share = np.array([share])
         self._forest = _InnerForest(ForestSettings(trees=settings.trees, seed=settings.seed))
@@ -129,4 +128,4 @@ class AutoClassifier(TwoStages, ClassLearner):
     settings_type, for_groups = AutoSettings, BlendClassifier
 
     def __init__(self, settings: AutoSettings) -> None:
-        super().__init__(settings, BlendClassifier(settings), N_TREES, (1 - _BLEND_SHARE) * settings.max_megabytes)
+        super().__init__(settings, BlendClassifier(settings), N_TREES, settings.max_megabytes)

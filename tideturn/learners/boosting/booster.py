@@ -84,12 +84,13 @@ def booster_state(booster: Booster) -> Arrays:
         {"schedule": booster.schedule, "merits": booster.work.merits, "counts": window.counts}
         | {"rows": window.values[:n_rows], "notes": window.notes[:n_rows]}
         | {name: getattr(window, name) for name in COLUMN_STATE}
+        | {"edges": window.edges[:, : window.n_bins.max(initial=0)]}
         | {name: getattr(booster.trees, name) for name in TREE_STATE}
     )
 
 
 def restore_booster(booster: Booster, arrays: Arrays) -> None:
-    booster.window.counts[:] = arrays["counts"]
+    booster.window.counts[:], booster.window.n_bins[:] = arrays["counts"], arrays["n_bins"]
     for name, array in booster_state(booster).items():
         array[...] = arrays[name]
     _derive(booster.window, booster.trees, booster.work.scores[0])
@@ -113,7 +114,7 @@ def clear_columns(booster: Booster, first: int, stop: int) -> None:
                 trees.thresholds[tree, node] = np.inf
     for column in range(first, stop):
         window.values[: window.counts[N_ROWS], column] = np.nan
-        window.n_bins[column] = 0
+        window.n_bins[column], window.edges[column] = 0, 0.0
 
 
 @kernel

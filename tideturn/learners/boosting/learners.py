@@ -21,9 +21,9 @@ from tideturn.learners.linear.classifier import LinearClassifier
 from tideturn.learners.linear.model import LinearSettings
 from tideturn.learners.linear.regressor import LinearRegressor, LinearRegressorSettings
 
-N_TREES, MEGABYTES = 64, 24.0
+N_TREES = 64
+MEGABYTES, FIRST_SHARE = 64.0, 5 / 8  # The default memory cap, and what the first stage gets of any cap.
 _PREFIX = "second."
-_LINEAR_SHARE = 0.2  # Of the memory cap.
 
 
 class TwoStages(SupervisedLearner):
@@ -31,9 +31,10 @@ class TwoStages(SupervisedLearner):
 
     leans_on_recent_labels = reads_terms = takes_weights = True
 
-    def __init__(self, settings: Settings, first: SupervisedLearner, n_trees: int, megabytes: float) -> None:
+    def __init__(self, settings: Settings, first: SupervisedLearner, n_trees: int, max_megabytes: float) -> None:
         super().__init__(settings)
-        self.first, self.second = first, SecondStage(isinstance(self, RegressionLearner), n_trees, 1e6 * megabytes)
+        max_bytes = 1e6 * (1 - FIRST_SHARE) * max_megabytes
+        self.first, self.second = first, SecondStage(isinstance(self, RegressionLearner), n_trees, max_bytes)
         self.reshape(self.shape)
 
     @property
@@ -79,7 +80,7 @@ class TwoStages(SupervisedLearner):
 
 class BoostSettings(Settings, frozen=True):
     trees: Annotated[int, Meta(ge=1, le=2000, description="Boosted trees")] = 2 * N_TREES
-    max_megabytes: Annotated[float, Meta(gt=0, le=4096, description="Memory cap")] = MEGABYTES / (1 - _LINEAR_SHARE)
+    max_megabytes: Annotated[float, Meta(gt=0, le=4096, description="Memory cap")] = MEGABYTES
 
 
 class BoostClassifier(TwoStages, ClassLearner):
@@ -88,8 +89,9 @@ class BoostClassifier(TwoStages, ClassLearner):
     settings_type = BoostSettings
 
     def __init__(self, settings: BoostSettings) -> None:
-        linear = LinearClassifier(LinearSettings(max_megabytes=_LINEAR_SHARE * settings.max_megabytes))
-        super().__init__(settings, linear, settings.trees, (1 - _LINEAR_SHARE) * settings.max_megabytes)
+        # Its fallback takes up to an eighth as much again.
+        linear = LinearClassifier(LinearSettings(max_megabytes=8 / 9 * FIRST_SHARE * settings.max_megabytes))
+        super().__init__(settings, linear, settings.trees, settings.max_megabytes)
 
 
 class BoostRegressor(TwoStages, RegressionLearner):
@@ -98,5 +100,5 @@ class BoostRegressor(TwoStages, RegressionLearner):
     settings_type = BoostSettings
 
     def __init__(self, settings: BoostSettings) -> None:
-        linear = LinearRegressor(LinearRegressorSettings(max_megabytes=_LINEAR_SHARE * settings.max_megabytes))
-        super().__init__(settings, linear, settings.trees, (1 - _LINEAR_SHARE) * settings.max_megabytes)
+        linear = LinearRegressor(LinearRegressorSettings(max_megabytes=FIRST_SHARE * settings.max_megabytes))
+        super().__init__(settings, linear, settings.trees, settings.max_megabytes)

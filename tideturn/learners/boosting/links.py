@@ -78,7 +78,7 @@ def slopes(scores: Floats, truth: float, unit: float, pulls: Floats) -> tuple[fl
     `unit` is 0 for classes, whose loss is log-loss. For a target it is the typical error, in which all three are
     measured. The loss is then the absolute error, whose curvature is taken from the parabola that touches it.
     """
-    if unit > 0:
+    if unit:
         error = (truth - scores[0]) / unit
         curvature = 1.0 / max(abs(error), 0.3)
         pulls[0] = error * curvature

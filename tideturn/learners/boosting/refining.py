@@ -70,8 +70,12 @@ _LEAD_RATES = (0.5, 0.2)  # With labels at once, and with late ones.
 _ERROR_MEMORY, _GAIN_MEMORY = 1024.0, 2048.0
 _LEAST_GAIN, _LABELS_TO_PROVE = 0.005, 256  # Trees that take less than this share off the loss are regrown less often.
 _SHARE_OF_HEADS_GAIN = 0.15
-_LEAST_UNIT = 1e-12
+_LEAST_UNIT, _MOST_UNIT = (
+    1e-12,
+    10.0,
+)  # Steps are measured in typical errors, so with no limit both could grow for ever.
 _WORST_LOSS = 8.0
+_MOST_BIAS = 0.2  # As a share of the target's size.
 
 HEADER = np.dtype(
     [
@@ -80,6 +84,8 @@ HEADER = np.dtype(
         ("n_warped", "i8"),  # Labels since the warp last changed.
         ("lead", "f8"),  # How much better than the first stage this one has lately done.
         ("loss", "f8"),  # Of the first stage, lately.
+        # Recent means in the target's own unit: its size, the first stage's absolute error, and each stage's error.
+        *((name, "f8") for name in ("size", "first_error", "first_bias", "final_bias")),
         ("gain", "f8"),  # What the trees have lately taken off the loss.
     ]
 )
@@ -166,6 +172,26 @@ def _exchange_memo(stage: Stage, memo: Floats, line: int, stop: int, writing: bo
 
 
 @inline_kernel
+def _final_target(stage: Stage, first: float) -> float:
+    """Only the first stage can follow a trend, so only it may lead beyond the targets so far."""
+    warp = stage.warp
+    return float(min(max(unwarped(warp, stage.said[FINAL, 0]), min(warp[LOWEST], first)), max(warp[HIGHEST], first)))
+
+
+@inline_kernel
+def _compare_targets(stage: Stage, truth: float) -> float:
+    """How much nearer than the first stage this one came, before the warp and in the first one's typical errors."""
+    header, target, first = stage.header[0], unwarped(stage.warp, truth), unwarped(stage.warp, stage.said[FIRST, 0])
+    final, rate = _final_target(stage, first), 1.0 / min(1.0 + header["n_warped"] / 2, _GAIN_MEMORY)
+    rate = rate if header["n_warped"] > 1 else 1.0
+    header["size"] += rate * (abs(target) + 1e-200 - header["size"])
+    header["first_error"] += rate * (abs(target - first) + 1e-200 - header["first_error"])
+    header["first_bias"] += rate * (target - first + 1e-200 - header["first_bias"])
+    header["final_bias"] += rate * (target - final + 1e-200 - header["final_bias"])
+    return float((abs(target - first) - abs(target - final)) / (header["first_error"] + 1e-200))
+
+
+@inline_kernel
 def _answer(stage: Stage, age: int, out: Floats) -> None:
     """`out` has the first stage's answer, and moves towards this one's as far as that has earned."""
     header, final = stage.header[0], stage.spare[0]
@@ -173,9 +199,13 @@ def _answer(stage: Stage, age: int, out: Floats) -> None:
     if not header["n_labels"] or share <= 0:
         return
     if header["is_regression"]:
-        # Only the first stage can follow a trend, so only it may lead beyond the targets so far.
-        target = unwarped(stage.warp, stage.said[FINAL, 0])
-        final[0] = min(max(target, min(stage.warp[LOWEST], out[0])), max(stage.warp[HIGHEST], out[0]))
+        if is_wild(stage.target_scales, 0, out[0]):  # This stage has learned no such target.
+            return
+        # Absolute errors are least at the median, which for a skewed target is so low that totals would mislead.
+        first, bias = abs(header["first_bias"]), abs(header["final_bias"])
+        if bias > max(first, _MOST_BIAS * header["size"]):
+            share = min(share, max(_MOST_BIAS * header["size"] - first, 0.0) / (bias - first))
+        final[0] = _final_target(stage, out[0])
     else:
         softmax(stage.said[FINAL], final)
     for c in range(len(out)):
@@ -190,7 +220,8 @@ def _judge(stage: Stage, truth: float, weight: float, late: bool) -> float:
     offset_loss = min(slopes(said[OFFSET], truth, unit, pulls)[0], _WORST_LOSS)
     final_loss = min(slopes(said[FINAL], truth, unit, pulls)[0], _WORST_LOSS)
     error = final_loss if unit else pulls[int(truth)]
-    lead = header["lead"] + _LEAD_RATES[int(late)] * weight * (first_loss - final_loss)
+    advantage = _compare_targets(stage, truth) if unit else first_loss - final_loss
+    lead = header["lead"] + _LEAD_RATES[int(late)] * weight * advantage
     header["lead"], rate = min(max(lead, -SURE), SURE), 1.0 / min(header["n_labels"], _GAIN_MEMORY)
     header["loss"] += rate * (weight * first_loss - header["loss"])
     # Where the heads gain much, the first stage has missed much, and the trees are worth their cost too.
@@ -219,7 +250,7 @@ def _learn_heads(stage: Stage, n_keys: int, first_loose: int, truth: float, weig
             1.0 if unit else 2.0,
         )
         for c in range(len(pulls)):
-            stage.sums[c * N_HEADS + head] = pulls[c] / miss
+            stage.sums[c * N_HEADS + head] = 1.0 if unit else pulls[c] / miss
     places = views.places[:n_keys]
     make_entries(stage.table, views.keys[:n_keys], places, first_loose, header["is_regression"], header["n_labels"])
     learn_weights(stage.table, places, views.views, views.gains, stage.sums, per_head, views.contrasts)
@@ -241,9 +272,9 @@ def _learn(stage: Stage, n_keys: int, first_loose: int, truth: float, weight: fl
         if changed >> source & 1:
             clear_columns(stage.booster, source * len(STATISTICS), (source + 1) * len(STATISTICS))
     is_idle = header["gain"] < _LEAST_GAIN * header["loss"] and header["n_labels"] > _LABELS_TO_PROVE
-    advance(stage.booster, FIRST_FEATURE, unit > 0, is_idle, changed != 0)
+    advance(stage.booster, FIRST_FEATURE, unit != 0, is_idle, changed != 0)
     for line in range(N_LINES if unit else 0):
-        miss = abs(truth - said[line, 0]) + _LEAST_UNIT
+        miss = min(abs(truth - said[line, 0]) + _LEAST_UNIT, _MOST_UNIT)
         # A longer memory would keep the large errors of the first rows for too long.
         memory = min(1.0 + header["n_warped"] / 4, _ERROR_MEMORY) if header["n_warped"] > 1 else 1.0
         units[line] += (min(miss, _WORST_LOSS * units[line] if header["n_warped"] > 1 else miss) - units[line]) / memory

@@ -33,6 +33,7 @@ GAIN, GAIN_VARIANCE = range(2)
 GAIN_PRIOR, _GAIN_RENEWAL, _LEAST_GAIN, _MOST_GAIN = 0.5, 1e-5, 0.2, 20.0
 # What `learn_weights` is told of each head. FELT is how many times a weight's variance counts. DOUBT is scratch.
 MISS, CURVATURE, UNIT, FELT, DOUBT = range(5)
+_WIDEST_CONTRAST = 1e3  # A gain is left alone where its weight dwarfs the error, or rounding would spoil the filter.
 _PLACES_TRIED = 8
 _CLOCK_MASK = (1 << 24) - 1  # What a float32 holds exactly.
 
@@ -49,7 +50,7 @@ def new_table(n_columns: int, max_bytes: float) -> Table:
 
 def resized_table(old: Table, width: int, max_bytes: float) -> Table:
     """Room for classes doubles. That leaves room for fewer entries, and the commonest stay."""
-    n_columns = _WEIGHTS + N_HEADS * (1 << max(width - 1, 0).bit_length())
+    n_columns = _WEIGHTS + N_HEADS * (1 << max(int(width) - 1, 0).bit_length())
     if n_columns == old.entries.shape[1]:
         return old
     table, places = new_table(n_columns, max_bytes), np.flatnonzero(old.keys)
@@ -154,7 +155,8 @@ def learn_weights(
     for head in range(N_HEADS):
         doubt, inverse = doubts[head] * per_head[FELT, head], 1.0 / unit[head]
         for t in range(n_views):
-            contrasts[t, head] *= inverse
+            contrast = contrasts[t, head] * inverse
+            contrasts[t, head] = contrast if abs(contrast) < _WIDEST_CONTRAST else 0.0
             doubt += gains[np.uint64(views[t]), GAIN_VARIANCE, head] * contrasts[t, head] ** 2
         damping = 1.0 / (1.0 + per_head[CURVATURE, head] * doubt)
         step, shrink = per_head[MISS, head] * damping, per_head[CURVATURE, head] * damping

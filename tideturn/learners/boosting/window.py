@@ -160,6 +160,7 @@ def fit_column(window: Window, column: int, most_bins: int, seed: int) -> float:
     for knot in range(N_KNOTS):
         window.knots[column, knot] = sample[(knot + 1) * n_values // (N_KNOTS + 1)]
     edges, n_bins, last = window.edges[column], 1, -1
+    edges.fill(0.0)
     edges[MISSING_BIN] = -np.inf
     for i in range(n_values - 1):
         # What a common value leaves of the bins is shared among the others.
