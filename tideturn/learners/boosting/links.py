@@ -44,8 +44,9 @@ def fit_warp(warp: Floats, target: float, afresh: bool) -> bool:
     count = warp[_COUNT] = 1.0 if afresh else warp[_COUNT] + 1.0
     warp[LOWEST] = min(warp[LOWEST], target) if count > 1 else target
     warp[HIGHEST] = max(warp[HIGHEST], target) if count > 1 else target
-    warp[_POSITIVE] += (max(target, 1e-150) - warp[_POSITIVE]) / min(count, _MEMORY)
-    warp[_NEGATIVE] += (max(-target, 1e-150) - warp[_NEGATIVE]) / min(count, _MEMORY)
+    rate = 1.0 / min(count, _MEMORY)
+    warp[_POSITIVE] = (1.0 - rate) * warp[_POSITIVE] + rate * max(target, 1e-150)
+    warp[_NEGATIVE] = (1.0 - rate) * warp[_NEGATIVE] + rate * max(-target, 1e-150)
     width = _KNEE * max(warp[_POSITIVE], warp[_NEGATIVE]) + _STRAIGHTENING * min(warp[_POSITIVE], warp[_NEGATIVE])
     is_due = count <= _SETTLED and int(count) & (int(count) - 1) == 0
     if not is_due and warp[WIDTH] / _OUTGROWN < width < warp[WIDTH] * _OUTGROWN:

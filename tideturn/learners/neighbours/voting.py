@@ -18,6 +18,7 @@ from tideturn.learners.scaling import CLIP, INVERSE, standardised, tamed
 _TRUTH, _WEIGHT = range(2)
 _FADING = 0.004
 _SHARPNESS = 20.0  # A memory with 5% more error than the best gets 1/e of the best one's share.
+_YOUNG, _LABELS_PER_STUDY = 2048, 4
 _SOFTENING = 0.1  # Of the furthest neighbour's distance, added to each so that a duplicate cannot outvote all.
 
 
@@ -202,7 +203,9 @@ def run_rows(
         truth = (labels[i] if labels[i] >= 0 else np.nan) if header["classifying"] else targets[i]
         if truth == truth and n_held(window) == len(window.rows) < header["window"]:
             return i
-        n_found = _find(window, ballot, rows[i])
+        # A late label brings its neighbours with it, so a new scan would serve only the feature weights.
+        is_known = late and truth == truth and header["n_learned"] > _YOUNG and header["n_learned"] % _LABELS_PER_STUDY
+        n_found = 0 if is_known else _find(window, ballot, rows[i])
         for j in range(memos.shape[1] if late else 0):
             if truth == truth:
                 ballot.memo[j] = memos[i, j]
