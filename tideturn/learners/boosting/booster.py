@@ -40,8 +40,8 @@ from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
 
 _MOST_ROWS, _FEWEST_ROWS = 1 << 15, 16
 _UNSEEN_CLASS = -14.0  # The offset of a class in the rows from before it was known.
-_SHORTEST_INTERVAL = 16
-_IDLE_INTERVALS = 8
+_SHORTEST_INTERVAL = 32
+_IDLE_INTERVALS, _CLASSES_TO_DOUBLE_THE_COST = 8, 8
 # The columns before the features are smooth, and need few bins. The features share a number of them.
 _FEWEST_BINS, _USUAL_BINS, _BINS_OF_A_ROW = 24, 64, 512
 
@@ -121,9 +121,9 @@ def clear_columns(booster: Booster, first: int, stop: int) -> None:
 def _refit(booster: Booster, first_feature: int, column: int) -> bool:
     """True if the rows' leaves must be found again."""
     window, trees, n_features = booster.window, booster.trees, len(booster.window.origins) - first_feature
-    most_bins = (
-        _FEWEST_BINS if column < first_feature else max(min(_BINS_OF_A_ROW // n_features, MAX_BINS), _USUAL_BINS)
-    )
+    most_bins = _FEWEST_BINS
+    if column >= first_feature:
+        most_bins = max(min(_BINS_OF_A_ROW // n_features, MAX_BINS), _USUAL_BINS)
     most_bins = min(most_bins, 8 + window.counts[N_ROWS] // 64)
     shift, is_used = fit_column(window, column, most_bins, booster.schedule[0]["n_fitted"]), False
     for tree in range(len(trees.columns) if shift else 0):
@@ -180,7 +180,6 @@ def advance(booster: Booster, first_feature: int, is_regression: bool, is_idle: 
         tree = schedule["n_grown"] % len(booster.trees.columns)
         regrow(booster.work, window, booster.trees, tree, is_regression, schedule["n_grown"])
         # All trees are regrown while as many rows come as the window has, so the cost of a row is level.
-        interval = max(n_rows // len(booster.trees.columns), _SHORTEST_INTERVAL) * (
-            1 + booster.trees.totals.shape[1] // 12
-        )
+        interval = max(n_rows // len(booster.trees.columns), _SHORTEST_INTERVAL)
+        interval *= 1 + booster.trees.totals.shape[1] // _CLASSES_TO_DOUBLE_THE_COST
         schedule["n_grown"], schedule["wait"] = schedule["n_grown"] + 1, interval * (_IDLE_INTERVALS if is_idle else 1)

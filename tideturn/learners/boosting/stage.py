@@ -9,7 +9,8 @@ from tideturn.learners.base import Arrays, Floats, Ints, Names, Shape
 from tideturn.learners.boosting.booster import booster_state, new_booster, resized_booster, restore_booster
 from tideturn.learners.boosting.links import new_warp
 from tideturn.learners.boosting.mixers import MIXER_STATE, new_mixers
-from tideturn.learners.boosting.refining import FIRST_FEATURE, FIXED_MEMO, HEADER, MARK, N_LINES, SURE, Stage, refine
+from tideturn.learners.boosting.parts import FIRST_FEATURE, HEADER, N_LINES, SURE, Stage
+from tideturn.learners.boosting.refining import FIXED_MEMO, MARK, refine
 from tideturn.learners.boosting.table import N_HEADS, new_table, resized_table, restore_table, table_state
 from tideturn.learners.boosting.views import (
     N_SOURCES,
