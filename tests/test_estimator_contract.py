@@ -14,7 +14,12 @@ import tideturn
 from tideturn import Classifier, Clusterer, DataError, Regressor
 from tideturn.learners.registry import LEARNERS
 
-EXEMPT = {"check_do_not_raise_errors_in_init_or_set_params": "A wrong setting is reported at once, as in River."}
+_ONE_STEP = "A heavy row is one step of an online learner, and its copies are several, in another shuffled order."
+EXEMPT = {
+    "check_do_not_raise_errors_in_init_or_set_params": "A wrong setting is reported at once, as in River.",
+    "check_sample_weight_equivalence_on_dense_data": _ONE_STEP,
+    "check_sample_weight_equivalence_on_sparse_data": _ONE_STEP,
+}
 MODELS = [Classifier(), Classifier("vfdt"), Classifier("linear"), Regressor(), Regressor("linear"), Clusterer()]
 
 

@@ -50,7 +50,7 @@ def test_bundles_are_answered_in_kind_under_every_codec(site):
         with pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write(table)
         producer = Producer(site.client | {"compression.type": codec})
-        for message in encoded([part[0], [*part[1:50], {"x": "bad"}], sink.getvalue().to_pybytes()]):
+        for message in encoded([part[0], [*part[1:50], {"x": "1,234"}], sink.getvalue().to_pybytes()]):
             producer.produce(site.name, message)
         producer.flush()
     site.start()

@@ -56,7 +56,8 @@ def test_a_field_can_change_its_type_or_its_rule(group_by):
 def test_limits_can_be_raised():
     driver = Driver(learner="vfdt", max_features=3, max_classes=2, max_categories=3).send(ROWS[:500])
     wider = [{"x": 0.0, "tag": f"t{n % 9}", "label": f"c{n % 9}"} for n in range(900)]
-    assert {code for _, code, _ in driver.send(wider[:2]).rejected} == {"too_many_features"}
+    assert {code for _, code, _ in driver.send(wider[:2]).rejected} == {"too_many_classes"}
+    assert "tag" not in driver.pipeline.schema.features and "max_features" in driver.pipeline.warnings()[0]
     amended(driver, max_features=10, max_classes=20, max_categories=20).send(wider)
     assert len(driver.rejected) == 2 and driver.predictions[-1]["prediction"] == "c8"
     assert len(amended(driver, max_categories=2).send(wider).pipeline.schema.categories["tag"]) == 9

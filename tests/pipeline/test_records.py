@@ -28,7 +28,7 @@ def kinds(driver):
         (None, "not_an_object", "null"),
         (b"[1, 2]", "not_an_object", "[1, 2]"),
         (b'"text"', "not_an_object", "text"),
-        ({"x": "high"}, "not_a_number", "'x' is numeric, but holds 'high'"),
+        ({"n": "high"}, "not_a_number", "'n' is numeric, but holds 'high'"),
         ({"x": "1,234"}, "not_a_number", "set `decimal`"),
         ({"fresh": "1,234"}, "not_a_number", "set `decimal`"),
         ({"x": float("inf")}, "out_of_range", "infinite"),
@@ -39,22 +39,26 @@ def kinds(driver):
         ({"k" * 1001: 1}, "too_large", "name"),
         (b'{"a":' * 17 + b"1" + b"}" * 17, "too_deep", "16"),
         (b'{"a":' + b"[" * 100_000, "too_deep", "16"),
-        ({"v": [0] * 2000}, "too_many_features", "max_features"),
+        ({"w": -1}, "bad_weight", "-1"),
+        ({"w": "heavy"}, "bad_weight", "heavy"),
+        ({"w": {"kg": 1}, "nested": {"a": 1}}, "bad_weight", "kg"),
+        ({"w": 10**400}, "bad_weight", "from 0 up"),
         ({"a.b": 1, "a": {"b": 2}}, "duplicate_field", "a.b"),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_record_is_set_aside_with_its_reason_and_the_next_goes_on(message, code, cause):
-    driver = Driver().send([GOOD]).send([GOOD, message, GOOD])
+    options = {"numeric": ["n"], "weight": "w"}
+    driver = Driver(**options).send([GOOD]).send([GOOD, message, GOOD])
     [(offset, found_code, detail)] = driver.rejected
     assert (offset, found_code) == (2, code)
     assert cause in detail
     assert [p["offset"] for p in driver.predictions] == [0, 1, 3]
-    assert driver.model_fingerprint() == Driver().send([GOOD] * 3).model_fingerprint()
+    assert driver.model_fingerprint() == Driver(**options).send([GOOD] * 3).model_fingerprint()
     assert driver.pipeline.report()["rejected_by_reason"] == {code: 1}
 
 
-def test_a_field_takes_the_type_of_its_first_value_that_is_not_missing():
+def test_a_field_gets_a_column_for_each_type_of_value_that_it_has_held():
     rows = [
         {"n": "NA", "c": "-", "gone": None, "flag": True},
         {"n": " 2.5", "c": "FR", "gone": "?", "flag": "TRUE", "deep": {"v": [1, 2], "w": "z"}},
@@ -64,8 +68,8 @@ def test_a_field_takes_the_type_of_its_first_value_that_is_not_missing():
         {"c": "N/A"},
     ]
     driver = Driver().send(rows)
-    numeric = dict.fromkeys(["n", "deep.v.0", "deep.v.1"], "numeric")
-    assert kinds(driver) == numeric | {"c": ["FR", "NA", "7"], "flag": ["True"], "deep.w": ["z"]}
+    numeric = dict.fromkeys(["n", "c (as number)", "deep.v.0", "deep.v.1"], "numeric")
+    assert kinds(driver) == numeric | {"c": ["FR", "NA"], "flag": ["True"], "deep.w": ["z"]}
     assert not driver.rejected
 
 

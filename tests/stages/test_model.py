@@ -35,6 +35,7 @@ def test_a_rejected_row_that_is_sent_again_is_learned(tmp_path):
     rows.append({"o": {"id": "1"}, "label": 1})
     (tmp_path / "in.jsonl").write_bytes(b"\n".join(encoded([row | {"at": 1e9} for row in rows])))
     options = ["--learner", "vfdt", "--id", "o.id", "--time", "at", "--set", "label_wait=1d", "--json"]
+    options += ["--set", "numeric=['x']"]
     report = json.loads(command("evaluate", tmp_path / "in.jsonl", "--target", "label", *options).out)
     assert (report["rows"], report["rejected"], report["labelled"]) == (3, 1, 1)
 

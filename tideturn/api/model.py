@@ -179,7 +179,8 @@ class Model(Compatible):
         values, faults = np.asarray(given), dict[int, BadRecordError]()
         if values.shape not in ((n_rows,), ()):
             raise DataError(f"sample_weight has the shape {values.shape}, but X has {n_rows} rows")
-        weights = read_weights(np.broadcast_to(values, n_rows).tolist(), self._pipeline.spec.cell_makers(), faults)
+        spec = self._pipeline.spec
+        weights = read_weights(np.broadcast_to(values, n_rows).tolist(), spec, spec.cell_makers(), faults)
         for row, fault in faults.items():
             raise BadRecordError(fault.code, f"row {row}: {fault}")
         return weights

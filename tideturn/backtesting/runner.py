@@ -103,6 +103,7 @@ class Backtest(ExitStack):
         self.first_row = first.rows
         self._n_answered = 0
         self._first_fault = ""
+        self._has_empty_labels = False
 
     def run(self, labels: Source | None = None, with_history: bool = False) -> Iterator[StageOutput | list[Rejection]]:
         """All that the first pipeline puts out, and the records among the `labels` that are set aside."""
@@ -127,6 +128,7 @@ class Backtest(ExitStack):
                 first = stop
         if feed:
             yield from self._let_in(feed, np.inf)
+            self._has_empty_labels = not feed.n_read
         yield from self._sweep(feed)
 
     def reports(self, **query: Any) -> list[dict[str, Any]]:
@@ -154,6 +156,8 @@ class Backtest(ExitStack):
             return run.stage.pipeline.target_problem()
         if run.stage.pipeline.task.labelled or run.joiner.counts["evicted"]:
             return None
+        if self._has_empty_labels:
+            return "the labels file has no rows"
         return (not run.stage.n_with_id and run.stage.id_problem()) or f"no label joined its row: {run.joiner.counts}"
 
     def _step(self, n_rows: int) -> int:

@@ -52,7 +52,7 @@ class LabelFeed:
         if time_format := source.survey(router.spec):
             router = LabelRouter(msgspec.structs.replace(router.spec, time_format=time_format), router.routing)
         self._router, self._batches = router, source.batches(router.spec)
-        self._notes, self._first, self._n_read, self._has_more = LabelNotes([], [], []), 0, 0, True
+        self._notes, self._first, self.n_read, self._has_more = LabelNotes([], [], []), 0, 0, True
         self._times: Floats = np.zeros(0)
         self.until = -np.inf  # All the labels before this time have been taken.
 
@@ -80,7 +80,7 @@ class LabelFeed:
             if (batch := next(self._batches, None)) is None:
                 self._has_more = False
                 continue
-            offsets, self._n_read = list(range(self._n_read, self._n_read + len(batch))), self._n_read + len(batch)
+            offsets, self.n_read = list(range(self.n_read, self.n_read + len(batch))), self.n_read + len(batch)
             notes, rejected = self._router.read(Decoded(batch, Records(0, offsets)))
             ids += notes.ids
             labels += notes.labels

@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import msgspec
@@ -28,7 +28,7 @@ from tideturn.pipeline.store import Store, entries_as_arrays, entries_in
 from tideturn.pipeline.tasks.base import Answers, Context, Event, Listing
 from tideturn.pipeline.tasks.registry import task_type
 from tideturn.pipeline.tasks.supervised import Supervised
-from tideturn.pipeline.weights import read_weights
+from tideturn.pipeline.weights import WEIGHER_STATE, read_weights
 
 _STEP_SECONDS, _FIRST_STEP_ROWS = 0.05, 64
 
@@ -69,7 +69,7 @@ class Pipeline:
         self.rows = 0  # Rejected ones included.
         self.changes = 0
         self.rejections: dict[str, int] = {}
-        self._pace = Pace(_STEP_SECONDS, _FIRST_STEP_ROWS)
+        self._pace, self._makers = Pace(_STEP_SECONDS, _FIRST_STEP_ROWS), spec.cell_makers()
 
     @property
     def stream_use(self) -> Use:
@@ -163,7 +163,7 @@ class Pipeline:
         return self.task.target_problem() if self.rows > sum(self.rejections.values()) else None
 
     def warnings(self) -> list[str]:
-        return self.transforms.warnings() + self.task.warnings()
+        return self.schema.warnings() + self.transforms.warnings() + self.task.warnings()
 
     def save_groups(self) -> Iterator[None]:
         """Bring the store up to date, with a pause after each record. `state` does what is left of this."""
@@ -226,7 +226,10 @@ class Pipeline:
         pipeline.rows, pipeline.changes = metadata["rows"], metadata["changes"]
         pipeline.rejections = dict(metadata["rejections"])
         pipeline.transforms.restore(arrays["transforms"])
-        pipeline.task.restore(arrays["task"], arrays["learner"], stored_shape(metadata["schema"]))
+        task_arrays = dict(arrays["task"])
+        if spec.weight != stored.weight:  # The old field's usual weight says nothing of the new one's.
+            task_arrays.pop(WEIGHER_STATE, None)
+        pipeline.task.restore(task_arrays, arrays["learner"], stored_shape(metadata["schema"]))
         pipeline.task.shape = schema.shape
         pipeline.task.set_frozen(metadata["frozen"])
         pipeline.task.reshape(schema.shape)
@@ -243,8 +246,9 @@ class Pipeline:
     def _steps(self, batch: Batch, use: Use, strict: bool) -> Steps:
         outcome, row = Outcome(groups=self._groups_of(batch)), 0
         if self.spec.weight and use is not Use.QUERY:
-            weights = read_weights(batch.values_of(self.spec.weight), self.spec.cell_makers(), batch.unreadable)
-            batch.weights = weights if batch.weights is None else weights * batch.weights
+            weights = read_weights(batch.values_of(self.spec.weight), self.spec, self._makers, batch.unreadable)
+            # The caller's batch keeps its own weights, since it may go on to another pipeline.
+            batch = replace(batch, weights=weights if batch.weights is None else weights * batch.weights)
         batch.entities = entity_keys(self.spec, batch) if self.spec.entities else None
         for stop in (*sorted(batch.unreadable), len(batch.labels)):
             while row < stop and not (strict and outcome.rejected):

@@ -13,7 +13,6 @@ from tideturn.pipeline.features.rows import QUERY, Use
 from tideturn.pipeline.input.batch import SAME_COLUMNS, Batch
 from tideturn.pipeline.input.cells import NestedValue
 from tideturn.pipeline.input.records import RecordReader
-from tideturn.pipeline.weights import read_weights
 
 _MAX_LAYOUTS = 1000
 _are_floats = frozenset({float}).issuperset
@@ -43,7 +42,7 @@ class RowRunner:
         self._latest: Any = None  # The dict that a layout's batch now holds.
         self.changes: list[dict[str, Any]] = []
 
-    def run(self, x: Mapping[Any, Any], y: Any, use: Use, weight: Any = None) -> Any:
+    def run(self, x: Mapping[Any, Any], y: Any, use: Use, weight: float | None = None) -> Any:
         """The answer, which the next call may write over. A bad row raises."""
         pipeline, layout = self._pipeline, self._layouts.get(tuple(x)) if type(x) is dict else None
         is_read = layout and weight is None and self._read(x, y, layout)
@@ -78,10 +77,10 @@ class RowRunner:
     def _value_in_latest(self, name: str) -> list[Any]:
         return [next((value for key, value in self._latest.items() if str(key) == name), None)]
 
-    def _run_as_batch(self, x: Any, y: Any, use: Use, weight: Any) -> Any:
+    def _run_as_batch(self, x: Any, y: Any, use: Use, weight: float | None) -> Any:
         pipeline, batch = self._pipeline, self._records.read([x], [y])
         if weight is not None:
-            batch.weights = read_weights([weight], self._makers, batch.unreadable)
+            batch.weights = np.array([weight], np.float64)
         outcome = pipeline.predict(batch) if use is QUERY else pipeline.process(batch, strict=True)
         if outcome.rejected:
             raise outcome.rejected[0][1]

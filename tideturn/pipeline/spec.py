@@ -32,6 +32,12 @@ _ONLY_FOR = {
 IDENTITY = ("task", "target", "horizon", "label_delay", "group_by", "learner")
 FREE_ON_LOADING = ("target",)  # A model from a file may be used on data that has another name for it.
 
+# A field that the options put in the first list of a pair leaves the stored second one.
+_RIVAL_LISTS = (
+    *(("numeric", "categorical"), ("categorical", "numeric")),
+    *(("numeric", "text"), ("text", "numeric"), ("ignore", "text")),
+)
+
 _WINDOWS, _ROW_WINDOWS = ("10m", "1h", "1d"), (10, 100, 1000)
 _MAX_ENTITIES = 100_000
 
@@ -170,7 +176,8 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
         """The features that exist before any row, and whether each is categorical."""
         numeric = {*self.numeric, *(name for name, rule in self.features.items() if rule != "ip")}
         lags = dict.fromkeys(self.lag_fields, self.task == "classification")
-        return {name: name in self.categorical for name in numeric | self.categorical if self.is_feature(name)} | lags
+        names = self.categorical | self.text
+        return {name: name in names for name in numeric | names if self.is_feature(name)} | lags
 
     def check_columns(self, names: Collection[str], known_fields: Collection[str]) -> None:
         """Refuse a key that names a field which a table cannot have."""
@@ -200,8 +207,7 @@ def resolve(options: dict[str, Any], stored: Spec | None = None, exempt: Collect
     """
     vouch_for(options.get("learner"))
     kept = msgspec.structs.asdict(stored) if stored else {}
-    # A field that the options give one type leaves the stored list of the other.
-    for key, other in (("numeric", "categorical"), ("categorical", "numeric")) if stored else ():
+    for key, other in _RIVAL_LISTS if stored else ():
         kept[other] = kept[other] - validated({key: options.get(key, ())}, Spec, "pipeline key").named_fields
     if options.get("entities") == []:  # The keys that only they use go with them.
         kept |= {"windows": [], "max_entities": _MAX_ENTITIES}
@@ -248,6 +254,8 @@ def _refuse_contradiction(spec: Spec) -> None:
     for key, tasks in _ONLY_FOR.items():
         if getattr(spec, key) and spec.task not in tasks:
             raise ConfigError(f"`{key}` is for {' and '.join(tasks)}, but the task is {spec.task}")
+    if spec.text and not getattr(learner_type(spec.task, spec.learner), "reads_terms", False):
+        raise ConfigError(f"`text` needs a learner that reads words, `auto` or `boost`, and {spec.learner} does not")
     _check_durations(spec)
     _check_entities(spec)
     if min(spec.row_lags.values(), default=math.inf) < spec.rows_ahead:

@@ -20,6 +20,7 @@ from tideturn.pipeline.input.cells import DOUBT_BITS, DOUBT_MASK, FALSE_BITS, MA
 
 MAX_MAGNITUDE = 1e100  # Squares, and sums of them, stay finite.
 MAX_TERMS_OF_CELLS = 512
+TERMS_PER_CELL = 3  # Its category and, while it lacks a column of its type, its key and its value.
 _SEATS, _SIGHTINGS_FOR_A_COLUMN = 4096, 8
 _NAN_BITS = int(np.float64(np.nan).view(np.int64))
 
@@ -258,6 +259,10 @@ def _encode_cell(
     field = np.uint64(notes[FIELD, j])
     number, category, is_declared = fields[NUMBER, field], fields[CATEGORY, field], fields[IS_DECLARED, field]
     flag, is_number = 0, cell == cell
+    # In a field that began with names, "Infinity", the hex id "12e345" and "1,234" are names too, and no bad numbers.
+    began_with_names = category != ABSENT and (number == ABSENT or category < number)
+    if began_with_names and abs(cell) > MAX_MAGNITUDE:
+        is_number = False
     if number != ABSENT:
         row[number], flag = cell if is_number else np.nan, _flag_for_number(cell)
     if category == ABSENT:
@@ -268,7 +273,9 @@ def _encode_cell(
     if position != ABSENT:
         row[category] = OTHER + 1 + dictionary[CODES, position]
         return flag if is_number else 0
-    if number != ABSENT and (is_number or not flag or _bits(cell) & DOUBT_MASK == DOUBT_BITS):
+    if number != ABSENT and (
+        is_number or not flag or (_bits(cell) & DOUBT_MASK == DOUBT_BITS and not began_with_names)
+    ):
         return flag
     row[category] = OTHER
     # Among names, 0 and 1 are more likely to be false and true than quantities.

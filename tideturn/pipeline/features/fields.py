@@ -13,11 +13,14 @@ from tideturn.learners.base import Names, Shape
 from tideturn.pipeline.input.cells import LARGEST_EXACT, as_json_value
 
 RETIRED, LAG = re.compile(r" \(retired, column \d+\)$"), re.compile(r":lag\d[\d.]*[smhdw]?$")
-_SECOND_COLUMN = re.compile(r" \(as (text|number)\)$")
+_SECOND_COLUMN = re.compile(r" \(as (text|number)\)\Z")
 _SHOWN_LENGTH = 100  # Of a category. Its identity is the hash of the whole text.
 
 
-def second_column(field: str, is_categorical: bool) -> str:
+def column_name(field: str, is_categorical: bool, is_second: bool) -> str:
+    """A field whose own name looks like a second column's gets the ending too, or it would be taken for one."""
+    if not is_second and field_of_column(field) == field:
+        return field
     return f"{field} (as {'text' if is_categorical else 'number'})"
 
 

@@ -34,7 +34,7 @@ class Rows(NamedTuple):
     positions: Ints | None = None
     latest: Floats | None = None
     terms: Ints | None = None  # [row, term], for a learner that `reads_terms`; None if no row has any.
-    weights: Floats | None = None
+    weights: Floats | None = None  # NaN for a row that came when no weights were given.
     entities: Ints | None = None  # [row, entity field], as `entity_keys` gives them.
     # With a horizon that is a duration, the positions that `fill_dated_lags` returns.
     origins: Ints | None = None
@@ -61,7 +61,7 @@ class Rows(NamedTuple):
             joined["terms"] = np.concatenate([resized(block, len(block), width) for block in blocks])
         if self.weights is not None or later.weights is not None:
             joined["weights"] = np.concatenate(
-                [np.ones(len(r.labels)) if r.weights is None else r.weights for r in both]
+                [np.full(len(r.labels), np.nan) if r.weights is None else r.weights for r in both]
             )
         return Rows(**joined)
 

@@ -35,6 +35,7 @@ from tideturn.pipeline.features.encoding import (
     NEW_NUMERIC,
     NOT_A_NUMBER,
     OUT_OF_RANGE,
+    TERMS_PER_CELL,
     encode_rows,
     key_of,
     new_waiting_room,
@@ -44,15 +45,16 @@ from tideturn.pipeline.features.fields import (
     RETIRED,
     category_name,
     category_text,
+    column_name,
     field_of_column,
-    second_column,
     shape_of,
     storable,
     with_lagged_classes,
     with_lags_of,
 )
+from tideturn.pipeline.features.retiring import retired_names, unread_columns
 from tideturn.pipeline.features.rows import LEARN, QUERY, Rows, Use
-from tideturn.pipeline.features.words import has_words, word_terms
+from tideturn.pipeline.features.words import as_texts, has_words, word_terms
 from tideturn.pipeline.input.batch import Batch, name_keys
 from tideturn.pipeline.input.labels import doubt_about, label_fault, missing_numbers
 from tideturn.pipeline.input.spellings import spelled_number
@@ -88,7 +90,7 @@ class Schema:
         self.newly_unread: list[int] = []  # The features that `restore` found the policy to have retired or ignored.
         self._dictionaries = new_dictionaries(0, spec.max_categories)
         self._class_dictionary = new_dictionaries(1, self._max_classes)[0]
-        self._missing_numbers = missing_numbers(spec)
+        self._missing_numbers, self._makers = missing_numbers(spec), spec.cell_makers()
         self._notes, self._terms, self._n_terms = np.zeros((FLAGS + 1, 0), np.int64), np.zeros((0, 0), np.int64), 0
         self._add_features(spec.declared_fields)
 
@@ -105,6 +107,11 @@ class Schema:
     @property
     def n_replaced_classes(self) -> int:
         return int(self._class_dictionary[COUNTERS, N_REPLACED])
+
+    def warnings(self) -> list[str]:
+        if self.with_terms or len(self.features) < self._spec.max_features:
+            return []
+        return [f"max_features ({self._spec.max_features}) is reached, and this learner reads no further fields"]
 
     def texts_of(self, batch: Batch, row: int) -> dict[str, str]:
         """A row's values in the categorical fields, whether or not they have a code."""
@@ -155,7 +162,7 @@ class Schema:
     def _encode(self, batch: Batch, first: int, stop: int, use: Use) -> tuple[int, int]:
         if self._n_notes < len(batch.columns):
             self._notes, self._n_notes = np.zeros((FLAGS + 1, len(batch.columns)), np.int64), len(batch.columns)
-            self._terms = np.empty((len(self._rows), min(2 * self._n_notes, MAX_TERMS_OF_CELLS)), np.int64)
+            self._terms = np.empty((len(self._rows), min(TERMS_PER_CELL * self._n_notes, MAX_TERMS_OF_CELLS)), np.int64)
         n_rows, flags, self._n_terms = encode_rows(
             batch.cells,
             batch.columns,
@@ -184,10 +191,11 @@ class Schema:
 
     def _terms_of(self, batch: Batch, part: slice) -> Ints | None:
         """For the rows that have just been encoded."""
-        if not self.with_terms or part.start == part.stop:
+        if not self.with_terms or part.start == part.stop or not len(batch.columns):
             return None
         blocks = [self._terms[: part.stop - part.start, : self._n_terms]] * bool(self._n_terms)
-        blocks += [word_terms(key, batch.column(name)[part]) for name, key in self.text_fields.items()]
+        for name, key in self.text_fields.items():
+            blocks.append(word_terms(key, as_texts(batch.column(name)[part], self._makers)))
         return side_by_side(blocks) if blocks else None
 
     def fault(self, batch: Batch, row: int, flags: int) -> BadRecordError | None:
@@ -256,30 +264,17 @@ class Schema:
         return words, {"categories": self._dictionaries, "classes": self._class_dictionary, "keys": self._waiting_keys}
 
     def restore(self, words: dict[str, Any], arrays: Arrays, stored: Spec) -> None:
-        """`stored` is the spec that the state was saved under, whose policy may differ.
-
-        A field whose type or rule has changed is *retired*: what was learned of it no longer applies, so its column
-        stays empty from now on, and the field gets a new one.
-        """
+        """`stored` is the spec that the state was saved under, whose policy may differ."""
         spec, declared = self._spec, self._spec.declared_fields
         words = with_lags_of(spec.target or "y", words, stored.target or "y")
         categories = dict(words["categories"])
-        renamed = {
-            name: f"{name} (retired, column {column})"
-            for column, name in enumerate(words["features"])
-            if declared.get(name, name in categories) != (name in categories)
-            or _number_rule(spec, name) != _number_rule(stored, name)
-            or (name not in declared and field_of_column(name) in declared)
-        }
-        self.newly_unread = [
-            column
-            for column, name in enumerate(words["features"])
-            if name in renamed or (stored.is_feature(field := field_of_column(name)) and not spec.is_feature(field))
-        ]
+        renamed = retired_names(words["features"], categories, stored, spec)
+        self.newly_unread = unread_columns(words["features"], renamed, stored, spec)
         self.features = [renamed.get(name, name) for name in words["features"]]
         self.categories = {renamed.get(name, name): list(values) for name, values in categories.items()}
         self.classes = list(words["classes"])
-        self._found_text, self._only_names = list(words.get("text", ())), list(words.get("only_names", ()))
+        self._found_text = list(words.get("text", ()))
+        self._only_names = [name for name in words.get("only_names", ()) if declared.get(name, True)]
         self._waiting_keys = arrays.get("keys", self._waiting_keys)
         self._dictionaries = with_capacity(arrays["categories"], spec.max_categories)
         self._dictionaries[:, COUNTERS, HAND] %= self._dictionaries.shape[2]
@@ -303,7 +298,7 @@ class Schema:
                 if dictionary.shape == self._dictionaries.shape[1:]:
                     self._dictionaries[position] = dictionary
                     self.categories[name][: len(then)] = then
-        cell = self._spec.cell_makers().cell
+        cell = self._makers.cell
         replaced = [code for code, label in enumerate(earlier.classes) if label not in self.classes]
         for code in replaced:
             self._replace_class(code, earlier.classes[code], key_of(cell(earlier.classes[code])))
@@ -340,7 +335,7 @@ class Schema:
             is_categorical = flag == NEW_CATEGORICAL or name in self._only_names
             if name not in (self._categories_of if is_categorical else self._numbers):
                 is_known = name in self._categories_of or name in self._numbers
-                new[second_column(name, is_categorical) if is_known else name] = is_categorical
+                new[column_name(name, is_categorical, is_second=is_known)] = is_categorical
         if asked:
             self._add_features(new)
 
@@ -389,11 +384,6 @@ class Schema:
         self._rows, self._labels = np.empty((n_rows, len(self.features))), np.empty(n_rows, np.int64)
         self._keys, self._targets = np.empty(self._rows.shape, np.int64), np.empty(n_rows)
         self._one_row = Rows(self._rows[:1], self._labels[:1], self._targets[:1])
-
-
-def _number_rule(spec: Spec, name: str) -> Any:
-    """The rule under `features` that changes the field's own values, if there is one."""
-    return None if (rule := spec.features.get(name)) == "ip" else rule
 
 
 def _is_fractional(label: Any) -> bool:

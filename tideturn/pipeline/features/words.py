@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 from tideturn.learners.base import Ints
 from tideturn.learners.compiling import entry_kernel
 from tideturn.learners.hashing import loose_term, mixed
+from tideturn.pipeline.input.cells import FALSE_BITS, TRUE_BITS, CellMakers, as_json_value, bits_of, is_text
 
 MAX_TERMS_OF_A_TEXT = 1024
 _MAX_CHARACTERS = 8 * MAX_TERMS_OF_A_TEXT
+_LONGEST_NUMBER = 40  # In characters.
 
 _SPACE, _LETTER, _DIGIT, _ALONE = range(4)
 # Scripts that put no space between words: Thai and Lao, Myanmar, Khmer, kana, and the Chinese characters.
@@ -37,12 +39,22 @@ def has_words(text: str) -> bool:
     return bool(_PROSE.search(text))
 
 
-def word_terms(field: int, values: Sequence[Any]) -> Ints:
-    """[value, term], padded with zeros. `field` is the key of the field's name. What is not text has no terms."""
-    texts = [
-        unicodedata.normalize("NFKC", value[:_MAX_CHARACTERS]).casefold() if isinstance(value, str) else ""
-        for value in values
+def as_texts(values: Sequence[Any], makers: CellMakers) -> list[str]:
+    """A number, a boolean or a gap has no words even if it is spelled as text, since readers differ in that."""
+    texts = [as_json_value(value) if isinstance(value, bytes) else value for value in values]
+    return [
+        text if isinstance(text, str) and (len(text) > _LONGEST_NUMBER or _is_words(makers.cell(text))) else ""
+        for text in texts
     ]
+
+
+def _is_words(cell: float) -> bool:
+    return is_text(cell) and bits_of(cell) not in (TRUE_BITS, FALSE_BITS)
+
+
+def word_terms(field: int, texts: Sequence[str]) -> Ints:
+    """[text, term], padded with zeros. `field` is the key of the field's name."""
+    texts = [unicodedata.normalize("NFKC", text[:_MAX_CHARACTERS]).casefold() for text in texts]
     lengths = np.fromiter(map(len, texts), np.int64, len(texts))
     encoding = f"utf-32-{'le' if sys.byteorder == 'little' else 'be'}"
     characters = np.frombuffer("".join(texts).encode(encoding, "surrogatepass"), np.uint32)

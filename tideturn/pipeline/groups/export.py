@@ -9,6 +9,7 @@ from tideturn.errors import TideturnError
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.features.dictionaries import enter, new_dictionaries
 from tideturn.pipeline.features.encoding import key_of
+from tideturn.pipeline.features.fields import field_of_column
 from tideturn.pipeline.features.schema import Schema
 from tideturn.pipeline.features.series import COUNT
 from tideturn.pipeline.groups.features import GroupTransforms, keys_by_feature, own_names, split_scalings
@@ -32,8 +33,10 @@ def pipeline_of_group(pipeline: Pipeline, name: str) -> Pipeline:
     own_learner = (
         {} if group.layout.learner == pipeline.spec.learner else {"learner": group.layout.learner, "settings": {}}
     )
-    if options["group_by"] not in own_names(group, pipeline.schema).features:
+    if options["group_by"] not in map(field_of_column, own_names(group, pipeline.schema).features):
         options["ignore"] |= {options["group_by"]}
+    if own_learner:  # The small learners of the later groups know a text only as a name.
+        options |= {"text": frozenset(), "categorical": options["categorical"] | options["text"]}
     spec = resolve(options | own_learner | {"group_by": None, "late_labels": False})
     schema = Schema(spec)
     schema.restore(*_own_schema(group, pipeline), spec)
@@ -67,4 +70,4 @@ def _own_schema(group: Group, pipeline: Pipeline) -> tuple[dict[str, Any], dict[
         enter(classes, key_of(spec.cell_makers().cell(label)))
     categories = [(names.features[place], names.categories[place][1:]) for place in categorical]
     words = {"features": names.features, "categories": categories, "classes": names.classes}
-    return words, {"categories": dictionaries, "classes": np.array(classes)}
+    return pipeline.schema.state()[0] | words, {"categories": dictionaries, "classes": np.array(classes)}

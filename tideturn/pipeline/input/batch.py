@@ -45,6 +45,7 @@ class Batch:
     times: Floats | None = None  # Epoch seconds.
     categorical: Collection[str] = ()  # Fields whose values the data itself declares to be names.
     weights: Floats | None = None
+    entities: Ints | None = None  # The pipeline fills this in from `values_of`.
     _columns: dict[str, Sequence[Any]] = field(default_factory=dict)
 
     def column(self, name: str) -> Sequence[Any]:
@@ -54,8 +55,6 @@ class Batch:
         if name not in self._columns:
             self._columns[name] = self.values_of(name)
         return self._columns[name]
-
-    entities: Ints | None = None  # The pipeline fills this in from `values_of`.
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -30,6 +30,7 @@ class Layout:
     names: list[str]
     values: Callable[[Any], Sequence[Any]]
     columns: Ints
+    keys: dict[str, Any]  # By name, those that are not text, such as the positions in an array.
 
 
 class RecordReader:
@@ -84,7 +85,7 @@ class RecordReader:
             unreadable,
             lambda row: dict(zip(layouts[row].names, layouts[row].values(records[row]), strict=True)),
             (lambda row: records[row].get(target)) if labels is None else labels.__getitem__,
-            lambda name: [record.get(name) for record in records],
+            lambda name: [each.get(layout.keys.get(name, name)) for each, layout in zip(records, layouts, strict=True)],
             times,
         )
 
@@ -113,7 +114,8 @@ class RecordReader:
         if self._n_remembered_names > _MAX_REMEMBERED_NAMES:
             self._layouts.clear()
             self._n_remembered_names = 0
-        layout = self._layouts[keys] = Layout(names, values, name_keys(names))
+        other_keys = {str(key): key for key in keys if not isinstance(key, str)}
+        layout = self._layouts[keys] = Layout(names, values, name_keys(names), other_keys)
         return layout
 
     def _flattened(self, record: Any) -> dict[str, Any]:
@@ -135,8 +137,8 @@ class RecordReader:
                 if name in flat:
                     raise BadRecordError("duplicate_field", f"two fields flatten to the name {quoted(name)}")
                 flat[name] = value
-            elif name in self._spec.roles:
-                flat[name] = value  # Whole, to be refused as a label or time, or echoed as an id.
+            elif name in self._spec.roles or (name == self._spec.weight and not self._spec.is_feature(name)):
+                flat[name] = value  # Whole, to be refused as a label, time or weight, or echoed as an id.
             elif self._spec.is_feature(name) or any(role.startswith(name) for role in self._nested_roles):
                 inner = value.items() if isinstance(value, Mapping) else enumerate(value)
                 self._flatten(inner, f"{name}.", depth + 1, flat)
