@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -153,6 +153,10 @@ class Clusterer(Model):
     def test_then_train(self, X: Any, y: Any = None) -> NDArray[np.int64]:
         """Each row's cluster, found before it was learned."""
         return _joined((answers.ids for answers in self._learn_many(X, y)), np.int64)
+
+    def fit(self, X: Any, y: Any = None) -> Self:  # type: ignore[override]
+        """As for the other classes, less `sample_weight`: scikit-learn passes weights to any `fit` that names them."""
+        return super().fit(X, y)
 
     def fit_predict(self, X: Any, y: Any = None) -> NDArray[np.int64]:
         return self.fit(X, y).predict(X)

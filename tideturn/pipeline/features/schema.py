@@ -113,12 +113,14 @@ class Schema:
             return []
         return [f"max_features ({self._spec.max_features}) is reached, and this learner reads no further fields"]
 
-    def texts_of(self, batch: Batch, row: int) -> dict[str, str]:
-        """A row's values in the categorical fields, whether or not they have a code."""
+    def texts_of(self, batch: Batch, row: int) -> dict[str, Any]:
+        """A row's values in the categorical fields, whether or not they have a code.
+
+        Text in a field that began with numbers is only flagged, as 1, since it would stop a River model of numbers.
+        """
         values = batch.features_of(row)
         given = {name: field for name in self.categories if (field := field_of_column(name)) in values}
-        texts = {name: category_text(values[field]) for name, field in given.items()}
-        return {name: t for name, t in texts.items() if given[name] not in self._numbers or spelled_number(t) is None}
+        return {name: 1.0 if name in self._stray_text else category_text(values[f]) for name, f in given.items()}
 
     def name_of_category(self, feature: int, key: int) -> str | None:
         """None if the value has no code."""
@@ -357,6 +359,10 @@ class Schema:
         self._dictionary_of: dict[str | None, int] = {name: index for index, name in enumerate(self.categories)}
         self._categories_of = {field_of_column(name): name for name in self.categories}
         self._numbers = {field_of_column(name): name for name in self.features if name not in self.categories}
+        both = [
+            (name, self._categories_of[field]) for field, name in self._numbers.items() if field in self._categories_of
+        ]
+        self._stray_text = {text for number, text in both if place_of[number] < place_of[text]}
         names = list(self._numbers | self._categories_of)
         lines = (
             name_keys(names),

@@ -28,7 +28,7 @@ _KINDS = {"L": _LETTER, "M": _LETTER, "N": _DIGIT, "S": _ALONE}
 _TELLING_PUNCTUATION = "!?#@%/"
 _SHORTEST_CODE = 3  # A number of this many digits is also known by its length, as a telephone number would be.
 _PROSE = re.compile(
-    r"\b[^\W\d_]{2,}\W+[^\W\d_]{2,}\b|[^\x00-\x7f]\s+[^\x00-\x7f]|["
+    r"\b[^\W\d_]{2,}\W+[^\W\d_]{2,}\b|\b[^\W\d_]{2}\w*\s+[^\W\d_]{2}|[^\x00-\x7f]\s+[^\x00-\x7f]|["
     + "".join(f"{chr(low)}-{chr(high)}" for low, high in _UNSPACED)
     + "]{4}"
 )
