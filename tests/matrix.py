@@ -1,6 +1,7 @@
 """Every meaningful combination of task, late labels, groups and lags; a stream for each; and a plain oracle.
 
-A few more cases have *history*: `entities`, and a lag by time.
+A few more cases have *history*: `entities`, and a lag by time. Others have weights, of which some are 0 and the rest
+are equal. The cases with text have no oracle, and are held to the same answers by every way in.
 
 The stream comes in phases. With late labels, a phase's labels come after all its rows. The oracle drives bare learners,
 one row at a time, and knows nothing of schemas, stores, tickets or batches.
@@ -34,9 +35,13 @@ class Case(NamedTuple):
     is_grouped: bool
     has_lags: bool
     has_history: bool = False
+    has_weights: bool = False
+    has_text: bool = False
 
     def __str__(self):
-        return "-".join([self.task, *itertools.compress(["late", "groups", "lags", "history"], self[1:])])
+        return "-".join(
+            [self.task, *itertools.compress(["late", "groups", "lags", "history", "weights", "text"], self[1:])]
+        )
 
     @property
     def options(self):
@@ -44,6 +49,8 @@ class Case(NamedTuple):
         options |= {"calendar": False, "ignore": ["shop"], "missing_values": list(map(str, MARKERS))}
         options |= {"group_by": "shop"} if self.is_grouped else {}
         options |= {"lags": [1, 50]} if self.has_lags else {}
+        options |= {"weight": "worth"} if self.has_weights else {}
+        options |= {"text": ["note"], "learner": "boost"} if self.has_text else {}
         if self.has_history:
             options |= {"entities": ["card"], "windows": ["30s"], "ignore": ["shop", "card"], "lags": [1, "50s"]}
         return options | ({"settings": {"warm_up": 100, "k": 2, "refresh": 40}} if self.task == "clustering" else {})
@@ -61,6 +68,8 @@ class Case(NamedTuple):
                 label = value if self.task == "regression" else "up" if value > 0 else "down"
                 row = {"id": n, "at": START + 1000 * phase + n % ROWS_PER_PHASE, "shop": f"s{shop}", "x": x, "z": z}
                 row |= {"card": n * n % 11} if self.has_history else {}
+                row |= {"worth": _weight_of(n)} if self.has_weights else {}
+                row |= {"note": f"{'très bien' if value > 0 else 'not good'}, no {n}"} if self.has_text else {}
                 if n > 20:
                     row["x"] = MARKERS[n % 2] if rng.random() < 0.05 else x + 4 * (self.task == "clustering") * phase
                     label = -999 if rng.random() < 0.05 else label
@@ -70,11 +79,19 @@ class Case(NamedTuple):
         return phases
 
 
+def _weight_of(row_id):
+    return 0 if row_id > 20 and row_id % 5 == 0 else 2.5
+
+
 _FLAGS = list(itertools.product([False, True], repeat=3))
 # A clusterer learns from no label, so neither late ones nor lags of them have a meaning.
 CASES = [Case(task, *flags) for task in LEARNERS for flags in _FLAGS if task != "clustering" or not any(flags[::2])]
 CASES += [Case("classification", True, True, True, True), Case("regression", False, True, True, True)]
 CASES += [Case("regression", True, False, True, True)]
+CASES += [Case("classification", True, True, True, has_weights=True)]
+CASES += [Case("regression", False, False, True, has_weights=True)]
+TEXT_CASES = [Case("classification", True, True, True, has_weights=True, has_text=True)]
+TEXT_CASES += [Case("regression", False, False, False, has_text=True)]
 _N_EARLY, _N_LATE = 3, 6  # The columns of history that exist before any row, and those that come with x and z.
 
 
@@ -154,7 +171,7 @@ class _Supervised:
             return
         group, position, features, said = self.waiting.pop(record["id"])
         self.series[group][position] = label
-        if frozen:
+        if frozen or (self.case.has_weights and not _weight_of(record["id"])):
             return
         for model, (_, memo) in zip([shared, own[group]], said, strict=False):
             model.learn(features, label, memo)

@@ -28,7 +28,7 @@ def test_predict_proba_has_a_column_for_each_sorted_class():
 
 
 def test_a_bad_row_raises_and_says_what_was_kept():
-    model = Classifier()
+    model = Classifier(numeric=["0"])
     with pytest.raises(tideturn.BadRecordError, match=r"row 2: '0' is numeric.*before it were learned"):
         model.partial_fit([[1], [2], ["x"], [3]], [0, 1, 0, 1])
     with pytest.raises(tideturn.BadRecordError, match="infinite"):

@@ -5,7 +5,7 @@ import pytest
 
 import tideturn
 from tests.kit import as_published, command, encoded, json_lines
-from tests.matrix import CASES, COMMANDS, ROWS_PER_PHASE, assert_as_expected, expected_answers
+from tests.matrix import CASES, COMMANDS, ROWS_PER_PHASE, TEXT_CASES, assert_as_expected, expected_answers
 from tideturn.backtesting.runner import Backtest
 from tideturn.pipeline.input.records import RecordReader
 from tideturn.pipeline.state import pack, unpack
@@ -29,9 +29,7 @@ def write(records, path):
     return path
 
 
-@each_case
-@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])
-def test_evaluate(case, suffix, tmp_path):
+def evaluated(case, suffix, tmp_path):
     rows, labels = tables(case)
     options = {key: value for key, value in case.options.items() if key != "settings"} | case.options.get(
         "settings", {}
@@ -40,7 +38,23 @@ def test_evaluate(case, suffix, tmp_path):
     arguments += ["--labels", write(labels, tmp_path / f"labels{suffix}")] if labels else []
     finished = command("evaluate", write(rows, tmp_path / f"rows{suffix}"), *arguments, "--predictions", tmp_path / "p")
     assert finished.status == 0, finished.err
-    assert_as_expected(case, json_lines(tmp_path / "p"), {})
+    return json_lines(tmp_path / "p")
+
+
+@each_case
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])
+def test_evaluate(case, suffix, tmp_path):
+    assert_as_expected(case, evaluated(case, suffix, tmp_path), {})
+
+
+@pytest.mark.parametrize("case", TEXT_CASES, ids=str)
+def test_text_is_of_use_and_gives_the_same_answers_by_every_way_in(case, tmp_path):
+    rows, labels = tables(case)
+    result = tideturn.backtest(rows, labels or None, **case.options)
+    for suffix in (".csv", ".jsonl", ".parquet"):
+        assert evaluated(case, suffix, tmp_path) == result.predictions, suffix
+    as_names = tideturn.backtest(rows, labels or None, **case.options | {"text": [], "categorical": ["note"]})
+    assert result["mae"] < as_names["mae"] if case.task == "regression" else result["accuracy"] > as_names["accuracy"]
 
 
 @each_case

@@ -109,14 +109,16 @@ def test_bad_rows_keep_their_places_across_blocks(tmp_path):
         {0: "1,2,3", 7: "1", 150_000: "word,1", 299_999: "1"},
     )
     (tmp_path / "in.csv").write_text("x,label\n" + "\n".join(bad.get(row, line) for row, line in enumerate(lines)))
-    offsets = {message["offset"] for message in predictions_for(tmp_path / "in.csv", "--learner", "vfdt")}
+    options = ["--learner", "vfdt", "--set", "numeric=['x']"]
+    offsets = {message["offset"] for message in predictions_for(tmp_path / "in.csv", *options)}
     assert set(range(300_000)) - offsets == set(bad)
 
 
 def test_a_column_that_changes_after_a_million_rows_loses_nothing_silently(tmp_path):
     late = "".join(f"0.{2 + 6 * (row % 2)},{'ab'[row % 2]}\n" for row in range(2000))
     (tmp_path / "in.csv").write_text("x,label\n" + "0,a\n1,b\n" * 500_000 + late + "unknown,a\n0.8,b\n")
-    finished = command("evaluate", tmp_path / "in.csv", "--target", "label", "--learner", "linear", "--json")
+    options = ["--target", "label", "--learner", "linear", "--set", "numeric=['x']", "--json"]
+    finished = command("evaluate", tmp_path / "in.csv", *options)
     report, x = json.loads(finished.out), np.array([0, 1] * 500_000 + [0.2, 0.8] * 1000 + [0.8])
     expected = Classifier("linear").partial_fit(x[:, None], np.where(x > 0.5, "b", "a")).report()
     assert (report["rows"], report["rejected"], report["recent"]) == (1_002_002, 1, expected["recent"])

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tideturn import Classifier, Clusterer
+from tideturn import Classifier, Clusterer, Regressor
 from tideturn.generators import Stream
 
 N_ROWS = 8000
@@ -26,6 +26,15 @@ def described(model, stream, **extra):
 def test_the_default_classifier_keeps_its_accuracy_and_its_cap(kind):
     clean, found = described(Classifier(), "sea"), described(Classifier(), "sea", extra=FORGOTTEN[kind])
     assert found["accuracy"] > clean["accuracy"] - 0.01 and found["state_bytes"] < 15e6
+
+
+@pytest.mark.parametrize("kind", ["row number", "token", "date"])
+def test_the_default_regressor_keeps_its_error(kind):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(N_ROWS, 3)), columns=list("abc"))
+    y = 2 * frame["a"] + np.sin(2 * frame["b"]) + rng.normal(0, 0.3, N_ROWS)
+    clean, found = (Regressor().partial_fit(X, y).report() for X in (frame, frame.assign(extra=FORGOTTEN[kind])))
+    assert found["mae"] < 1.05 * clean["mae"]
 
 
 @pytest.mark.parametrize("kind", ["row number", "epoch"])

@@ -147,3 +147,9 @@ def test_a_label_that_comes_with_its_row_does_not_show_in_that_rows_answer():
     rows, _ = late_stream(100, 0, lambda rows: 0)
     result = tideturn.backtest(rows.assign(label=["a"] * 99 + ["b"]), learner="linear", label_wait="1h", **LATE)
     assert result.predictions[0]["prediction"] is None and not result.predictions[-1]["probabilities"].get("b")
+
+
+def test_a_labels_file_with_no_rows_is_named_as_the_cause():
+    rows, labels = late_stream(50, 5, lambda rows: rows["x"] > 0)
+    with pytest.raises(tideturn.TideturnError, match="the labels file has no rows"):
+        tideturn.backtest(rows, labels[:0], learner="vfdt", **LATE)
