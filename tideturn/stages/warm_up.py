@@ -3,6 +3,7 @@
 from typing import Any
 
 from tideturn.formats.decoder import Decoded, Records
+from tideturn.learners.registry import learner_type
 from tideturn.pipeline.core import Pipeline
 from tideturn.pipeline.input.records import RecordReader
 from tideturn.pipeline.pace import finished
@@ -26,6 +27,10 @@ def warm_up(spec: Spec) -> None:
     options |= {"lags": 1} if spec.lags or spec.holds_rows else {}
     options |= {"time": "at", "calendar": False, "lags": [1, "5s"]} if spec.is_dated else {}
     options |= {"entities": ["category"]} if spec.entities else {}
+    options |= {"weight": "number", "numeric": ["number"]} if spec.weight else {}
+    # Any field may turn out to be text, whether or not the config says so.
+    has_text = getattr(learner_type(spec.task, options["learner"]), "reads_terms", False)
+    options |= {"text": ["category"]} if has_text else {}
     stage, joiner = ModelStage(Pipeline(resolve(options))), Joiner(Store(), Routing())
     # The labels change near the end, so that there is a change to explain.
     rows = [
