@@ -77,10 +77,13 @@ class TimeReader:
 
     def read_all(self, values: Sequence[Any], faults: dict[int, BadRecordError]) -> Floats:
         """`read` for each. A row with a value that is no time is added to `faults`."""
-        times = np.empty(len(values))
+        times, known = np.empty(len(values)), dict[str, float]()
         for row, value in enumerate(values):
             try:
-                times[row] = self.read(value)
+                if type(value) is str:  # Many rows often share one time.
+                    times[row] = known[value] = known[value] if value in known else self.read(value)
+                else:
+                    times[row] = self.read(value)
             except BadRecordError as fault:
                 faults.setdefault(row, fault)
                 times[row] = math.nan
