@@ -21,6 +21,7 @@ PEERS = {
 }
 RIVALS = {
     "auto": ["River forest"],
+    "boost": ["River forest"],
     "forest": ["River forest"],
     "knn": ["River k-NN"],
     "linear": ["River softmax"],

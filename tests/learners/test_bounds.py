@@ -26,6 +26,12 @@ def test_a_skewed_target_is_not_predicted_beyond_its_short_side(name, delay, sig
     assert (sign * (predictions - shift))[1000:].min() > 0.99 * prices.min()
 
 
+def test_a_loose_fit_is_not_extended_to_a_new_sign_by_an_unusual_number():
+    rows, prices = houses(300)
+    model = Regressor("linear").partial_fit(rows, 400_000 + 20_000 * rows[:, 0] + 0.1 * prices[::-1])
+    assert model.predict([[-30, 0, 0, 0]])[0] > 0
+
+
 @EXTRAPOLATING
 def test_counts_by_category_are_not_negative(name):
     rng = np.random.default_rng(0)

@@ -14,12 +14,14 @@ from tideturn.learners.compiling import inline_kernel
 from tideturn.learners.scaling import deviation, is_wild, present
 
 # _EXTREME is the furthest target on its side. _EVIDENCE counts the answers beyond it that no target bore out.
+# It is negative for a short while after a new extreme, which may be a trend's.
 _EXTREME, _EVIDENCE = range(2)
 _SIGNS = (-1.0, 1.0)
 
 _EVIDENCE_TO_HOLD, _MOST_EVIDENCE = 3.0, 16.0
 _NEW_EXTREME = 2.0  # The evidence that one takes away. A sound model thus loses more than it gains.
 _EVIDENCE_KEPT = 1.0 - 1.0 / 5000  # Per row.
+_CREDIT_KEPT = 0.9  # Per row, of negative evidence.
 _USUAL_REACHES = 1.1
 _LEAST_OVERSHOOT = 0.02  # In standard deviations. An exact fit passes the extreme by its rounding errors.
 
@@ -40,9 +42,9 @@ def bounded(bounds: Floats, target_scales: Floats, answer: float, furthest: floa
         return answer
     for side, sign in enumerate(_SIGNS):
         extreme, evidence = bounds[side, _EXTREME], bounds[side, _EVIDENCE]
-        # Zero is the commonest bound, so any evidence is enough against a new sign that no unusual number calls for.
+        # Zero is the commonest bound, so a new sign needs a trend or an unusual number to call for it.
         has_new_sign = extreme <= 0 < sign * answer and furthest <= _USUAL_REACHES
-        if sign * answer > extreme and (evidence >= _EVIDENCE_TO_HOLD or (has_new_sign and evidence > 0)):
+        if sign * answer > extreme and (evidence >= _EVIDENCE_TO_HOLD or (has_new_sign and evidence >= 0)):
             return float(sign * extreme)
     return answer
 
@@ -53,13 +55,14 @@ def judge_bounds(bounds: Floats, target_scales: Floats, answer: float, target: f
     if is_wild(target_scales, 0, target):
         return
     for side, sign in enumerate(_SIGNS):
-        extreme, evidence = bounds[side, _EXTREME], bounds[side, _EVIDENCE] * _EVIDENCE_KEPT
+        extreme, evidence = bounds[side, _EXTREME], bounds[side, _EVIDENCE]
+        evidence *= _EVIDENCE_KEPT if evidence > 0 else _CREDIT_KEPT
         if is_wild(target_scales, 0, sign * extreme):
             # It came too early to be known for wild, or belongs to a former level or unit.
-            extreme, evidence = sign * target, 0.0
+            extreme, evidence = sign * target, -_NEW_EXTREME
         elif sign * target > extreme:
             extreme, evidence = sign * target, evidence - _NEW_EXTREME
         elif sign * answer > extreme + _LEAST_OVERSHOOT * deviation(target_scales, 0):
             evidence += 1.0
         bounds[side, _EXTREME] = extreme
-        bounds[side, _EVIDENCE] = min(evidence, _MOST_EVIDENCE) if evidence > 0.1 else 0.0
+        bounds[side, _EVIDENCE] = min(max(evidence, -_NEW_EXTREME), _MOST_EVIDENCE) if abs(evidence) > 0.1 else 0.0

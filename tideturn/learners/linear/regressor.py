@@ -55,6 +55,7 @@ _WARM_UP = 20  # Rows for which plain least squares answers alone.
 _JUDGED_ROWS = 200
 _SHARPNESS = 25.0  # An expert whose squared error is a 25th more than the best gets 1/e of its share.
 _WORST_LOSS = 100.0  # Times the best. It earns no share, and an expert that has recovered soon gets under it.
+_TIGHT_FIT = 0.1  # Its squared error, against the target's variance.
 _SUPPORTED_REACHES = 4.0
 
 
@@ -114,7 +115,9 @@ def _run_rows(
         for expert in range(N_EXPERTS):
             blended += standings[SHARE, expert] * (said[expert] - origin)
         answer = tamed(target_scales[present(target_scales, 0) :], 0, origin + blended)
-        predictions[i, 0] = bounded(bounds, target_scales, answer, furthest) if n_rows else np.nan
+        # An unusual number is a reason to extrapolate only for a fit that explains nearly all of the target.
+        is_tight = standings[LOSS, N_RATES] < _TIGHT_FIT * deviation(target_scales, 0) ** 2
+        predictions[i, 0] = bounded(bounds, target_scales, answer, furthest if is_tight else 1.0) if n_rows else np.nan
         note_experts(said, i, target == target, experts, memos)
         if target != target:
             continue
