@@ -35,6 +35,14 @@ def inline_kernel(function: Function) -> Function:
     return _compile(function, forceinline=True)
 
 
+def inner_kernel(function: Function) -> Function:
+    """An `inline_kernel` that Python must never call.
+
+    It has no code to unpack Python's arguments, which for a large tuple of arrays is most of what there is to compile.
+    """
+    return _compile(function, forceinline=True, no_cpython_wrapper=True)
+
+
 def vector_kernel(function: Function) -> Function:
     """An `inline_kernel` whose sums may be reordered so that they vectorise. NaN is still honoured."""
     return _compile(function, forceinline=True, fastmath={"reassoc", "contract"})

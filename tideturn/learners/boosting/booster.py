@@ -3,12 +3,12 @@
 All of it happens at labels that are fixed in advance, and in small pieces, so that no row waits long for its answer.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tideturn.learners.base import Arrays, Floats, Records, resized
-from tideturn.learners.boosting.growing import Workshop, new_workshop, regrow
+from tideturn.learners.boosting.growing import new_workshop, regrow
 from tideturn.learners.boosting.trees import (
     N_LEAVES,
     TREE_STATE,
@@ -36,7 +36,7 @@ from tideturn.learners.boosting.window import (
     put_row,
     resized_window,
 )
-from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
+from tideturn.learners.compiling import entry_kernel, inline_kernel, inner_kernel
 
 _MOST_ROWS, _FEWEST_ROWS = 1 << 15, 16
 _UNSEEN_CLASS = -14.0  # The offset of a class in the rows from before it was known.
@@ -49,6 +49,8 @@ _SCHEDULE = np.dtype(
     [
         ("n_grown", "i8"),
         ("wait", "i8"),  # Labels until the next tree.
+        ("is_idle", "i8"),
+        ("n_cleared", "i8"),  # Columns whose rows have lost their values since the leaves were found.
         ("n_fitted", "i8"),  # Columns take turns to be binned anew.
         ("fits_due", "f8"),
         ("usual_error", "f8"),
@@ -60,11 +62,13 @@ class Booster(NamedTuple):
     schedule: Records
     window: Window
     trees: Trees
-    work: Workshop
+    work: Any  # A `Workshop`; or None, for the kernels that grow no tree and so need not unpack one.
 
 
 def new_booster(n_trees: int) -> Booster:
-    return Booster(np.zeros(1, _SCHEDULE), new_window(), new_trees(n_trees), new_workshop(np.zeros(0), 0))
+    schedule = np.zeros(1, _SCHEDULE)
+    schedule["wait"] = _FEWEST_ROWS
+    return Booster(schedule, new_window(), new_trees(n_trees), new_workshop(np.zeros(0), 0))
 
 
 def resized_booster(old: Booster, n_columns: int, width: int, max_bytes: float) -> Booster:
@@ -93,18 +97,12 @@ def restore_booster(booster: Booster, arrays: Arrays) -> None:
     booster.window.counts[:], booster.window.n_bins[:] = arrays["counts"], arrays["n_bins"]
     for name, array in booster_state(booster).items():
         array[...] = arrays[name]
-    _derive(booster.window, booster.trees, booster.work.scores[0])
+    for column in np.flatnonzero(booster.window.n_bins).tolist():
+        bin_column(booster.window, column)
+    walk_window(booster.trees, booster.window, booster.work.scores[0])
 
 
-@entry_kernel
-def _derive(window: Window, trees: Trees, total: Floats) -> None:
-    for column in range(len(window.origins)):
-        if window.n_bins[column]:
-            bin_column(window, column)
-    walk_window(trees, window, total)
-
-
-@kernel
+@inner_kernel
 def clear_columns(booster: Booster, first: int, stop: int) -> None:
     """Their meaning has changed, so the rows so far lack them, and the trees so far must not read them."""
     window, trees = booster.window, booster.trees
@@ -112,25 +110,33 @@ def clear_columns(booster: Booster, first: int, stop: int) -> None:
         for node in range(1, N_LEAVES):
             if first <= trees.columns[tree, node] < stop:
                 trees.thresholds[tree, node] = np.inf
+    booster.schedule[0]["n_cleared"] += stop - first
     for column in range(first, stop):
         window.values[: window.counts[N_ROWS], column] = np.nan
         window.n_bins[column], window.edges[column] = 0, 0.0
 
 
-@kernel
-def _refit(booster: Booster, first_feature: int, column: int) -> bool:
-    """True if the rows' leaves must be found again."""
-    window, trees, n_features = booster.window, booster.trees, len(booster.window.origins) - first_feature
-    most_bins = _FEWEST_BINS
-    if column >= first_feature:
-        most_bins = max(min(_BINS_OF_A_ROW // n_features, MAX_BINS), _USUAL_BINS)
-    most_bins = min(most_bins, 8 + window.counts[N_ROWS] // 64)
-    shift, is_used = fit_column(window, column, most_bins, booster.schedule[0]["n_fitted"]), False
-    for tree in range(len(trees.columns) if shift else 0):
-        for node in range(1, N_LEAVES):
-            if trees.columns[tree, node] == column and abs(trees.thresholds[tree, node]) < np.inf:
-                trees.thresholds[tree, node], is_used = trees.thresholds[tree, node] - shift, True
-    return is_used
+@entry_kernel
+def _refit_columns(schedules: Records, window: Window, trees: Trees, first_feature: int) -> bool:
+    """Bin anew those whose turn has come. True if the rows' leaves must be found again."""
+    schedule, n_columns = schedules[0], len(window.origins)
+    n_due, is_disturbed = min(int(schedule["fits_due"]), n_columns), schedule["n_cleared"] > 0
+    latest = window.values[(window.counts[N_ADDED] - 1) % (len(window.values) // 2)]
+    feature_bins = max(min(_BINS_OF_A_ROW // max(n_columns - first_feature, 1), MAX_BINS), _USUAL_BINS)
+    for column in range(n_columns):
+        # A column that has only just got values should not have to wait for its turn.
+        is_new = not window.n_bins[column] and latest[column] == latest[column]
+        if not is_new and (column - schedule["n_fitted"]) % n_columns >= n_due:
+            continue
+        most_bins = min(feature_bins if column >= first_feature else _FEWEST_BINS, 8 + window.counts[N_ROWS] // 64)
+        shift = fit_column(window, column, most_bins, schedule["n_fitted"] + column)
+        for tree in range(len(trees.columns) if shift else 0):
+            for node in range(1, N_LEAVES):
+                if trees.columns[tree, node] == column and abs(trees.thresholds[tree, node]) < np.inf:
+                    trees.thresholds[tree, node], is_disturbed = trees.thresholds[tree, node] - shift, True
+    schedule["n_fitted"], schedule["fits_due"] = schedule["n_fitted"] + n_due, schedule["fits_due"] % 1.0
+    schedule["n_cleared"] = 0
+    return bool(is_disturbed)
 
 
 @inline_kernel
@@ -157,29 +163,29 @@ def add_row(
         notes[OFFSETS + c] = offsets[c]
 
 
-@inline_kernel
-def advance(booster: Booster, first_feature: int, is_regression: bool, is_idle: bool, is_disturbed: bool) -> None:
-    """Do the work that falls to the label just added. `is_disturbed` if columns have been cleared."""
-    window, schedule, n_columns = booster.window, booster.schedule[0], len(booster.window.origins)
-    n_rows = window.counts[N_ROWS]
+@inner_kernel
+def advance(booster: Booster, is_idle: bool) -> None:
+    """Count the row just added."""
+    window, schedule = booster.window, booster.schedule[0]
     # Each column is binned anew while as many rows come as the window has.
-    schedule["fits_due"] += n_columns / max(n_rows, 8) * (0.25 if is_idle else 1.0)
-    while schedule["fits_due"] >= 1:
-        schedule["fits_due"], schedule["n_fitted"] = schedule["fits_due"] - 1, schedule["n_fitted"] + 1
-        is_disturbed |= _refit(booster, first_feature, schedule["n_fitted"] % n_columns)
-    schedule["wait"] -= 1
-    is_due = schedule["wait"] <= 0 and n_rows >= _FEWEST_ROWS
-    for column in range(n_columns if is_due else 0):
-        # A column that has only just got values should not have to wait for its turn.
-        latest = window.values[(window.counts[N_ADDED] - 1) % (len(window.values) // 2), column]
-        if not window.n_bins[column] and latest == latest:
-            is_disturbed |= _refit(booster, first_feature, column)
-    if is_disturbed:
-        walk_window(booster.trees, window, booster.work.scores[0])
-    if is_due:
-        tree = schedule["n_grown"] % len(booster.trees.columns)
-        regrow(booster.work, window, booster.trees, tree, is_regression, schedule["n_grown"])
+    schedule["fits_due"] += len(window.origins) / max(window.counts[N_ROWS], 8) * (0.25 if is_idle else 1.0)
+    schedule["wait"], schedule["is_idle"] = schedule["wait"] - 1, is_idle
+
+
+@inner_kernel
+def has_work(booster: Booster) -> bool:
+    return bool(booster.schedule[0]["wait"] <= 0 or booster.schedule[0]["n_cleared"] > 0)
+
+
+def catch_up(booster: Booster, first_feature: int, is_regression: bool) -> None:
+    """To be called as soon as there is work. From Python, since nesting these kernels doubles the time to compile."""
+    schedule, window, trees, work = booster.schedule[0], *booster[1:]
+    if _refit_columns(booster.schedule, window, trees, first_feature):
+        walk_window(trees, window, work.scores[0])
+    if schedule["wait"] <= 0:
+        n_grown, n_trees = int(schedule["n_grown"]), len(trees.columns)
+        regrow(work, window, trees, n_grown % n_trees, is_regression, n_grown)
         # All trees are regrown while as many rows come as the window has, so the cost of a row is level.
-        interval = max(n_rows // len(booster.trees.columns), _SHORTEST_INTERVAL)
-        interval *= 1 + booster.trees.totals.shape[1] // _CLASSES_TO_DOUBLE_THE_COST
-        schedule["n_grown"], schedule["wait"] = schedule["n_grown"] + 1, interval * (_IDLE_INTERVALS if is_idle else 1)
+        interval = max(window.counts[N_ROWS] // n_trees, _SHORTEST_INTERVAL)
+        interval *= 1 + trees.totals.shape[1] // _CLASSES_TO_DOUBLE_THE_COST
+        schedule["n_grown"], schedule["wait"] = n_grown + 1, interval * (_IDLE_INTERVALS if schedule["is_idle"] else 1)

@@ -13,7 +13,7 @@ from tideturn.learners.base import Floats, Ints
 from tideturn.learners.boosting.links import softmax
 from tideturn.learners.boosting.trees import DEPTH, GRAIN, N_LEAVES, Trees
 from tideturn.learners.boosting.window import MAX_BINS, N_ROWS, OFFSETS, TRUTH, WEIGHT, Bytes, Singles, Window
-from tideturn.learners.compiling import inline_kernel, kernel
+from tideturn.learners.compiling import entry_kernel, inner_kernel
 from tideturn.learners.hashing import mixed
 
 _MOST_ROWS, _MOST_COLUMNS = 6144, 20
@@ -67,7 +67,7 @@ def new_workshop(merits: Floats, width: int) -> Workshop:
     )
 
 
-@kernel
+@inner_kernel
 def _add_tree(trees: Trees, tree: int, n_rows: int, sign: float) -> None:
     leaves, values = trees.leaves[tree], trees.values[tree]
     for c in range(values.shape[1]):
@@ -75,7 +75,7 @@ def _add_tree(trees: Trees, tree: int, n_rows: int, sign: float) -> None:
             trees.totals[row, c] += np.float32(sign) * values[leaves[row], c]
 
 
-@kernel
+@inner_kernel
 def _choose_columns(work: Workshop, window: Window, seed: int) -> int:
     """By lot, in which a column's chance grows with its merit. Returns how many."""
     n_chosen, n_live, mean = 0, 0, 1e-30
@@ -94,7 +94,7 @@ def _choose_columns(work: Workshop, window: Window, seed: int) -> int:
     return n_chosen
 
 
-@kernel
+@inner_kernel
 def _choose_rows(work: Workshop, window: Window, trees: Trees, is_regression: bool, seed: int) -> int:
     """Draw the sample and find its slopes. Returns its size."""
     n_rows, scores, signs = window.counts[N_ROWS], work.scores[0], work.scores[1]
@@ -121,7 +121,7 @@ def _choose_rows(work: Workshop, window: Window, trees: Trees, is_regression: bo
     return int(n_drawn)
 
 
-@kernel
+@inner_kernel
 def _fill_histograms(work: Workshop, n_bins: Ints, n_drawn: int, n_chosen: int, first: int) -> None:
     """For the level whose nodes start at `first`. Only the smaller of two siblings is summed from its rows."""
     histograms, half = work.histograms, first // 2
@@ -144,7 +144,7 @@ def _fill_histograms(work: Workshop, n_bins: Ints, n_drawn: int, n_chosen: int, 
                 whole[k], part[k] = summed if left_is_summed else rest, rest if left_is_summed else summed
 
 
-@inline_kernel
+@inner_kernel
 def _best_split(histogram: Singles, n_bins: int, slope: float, curvature: float, l2: float) -> tuple[float, int, bool]:
     """The sum of the two sides' merits, the last bin of the left side, and whether that side is the smaller."""
     best, best_bin, is_smaller, left_slope, left_curvature = 0.0, _NO_SPLIT, False, 0.0, 0.0
@@ -157,7 +157,7 @@ def _best_split(histogram: Singles, n_bins: int, slope: float, curvature: float,
     return best, best_bin, is_smaller
 
 
-@kernel
+@inner_kernel
 def _split_node(work: Workshop, n_bins: Ints, n_chosen: int, node: int, l2: float) -> None:
     histograms, slope, curvature = work.histograms[_PLACES[node]], 0.0, 0.0
     for k in range(n_bins[work.columns[0]]):
@@ -173,7 +173,7 @@ def _split_node(work: Workshop, n_bins: Ints, n_chosen: int, node: int, l2: floa
     work.is_summed[2 * node], work.is_summed[2 * node + 1] = left_is_smaller, not left_is_smaller
 
 
-@kernel
+@inner_kernel
 def _set_leaves(
     work: Workshop, window: Window, n_drawn: int, is_regression: bool, l2: float, rate: float, values: Singles
 ) -> None:
@@ -198,7 +198,7 @@ def _set_leaves(
             values[leaf, c] = np.rint(rate * min(max(step, -_LONGEST_STEP), _LONGEST_STEP) / GRAIN) * GRAIN
 
 
-@kernel
+@inner_kernel
 def _sort_window(work: Workshop, window: Window, leaves: Bytes) -> None:
     """Find each row's leaf. Trying every node on every row is quicker than a walk, since it vectorises."""
     n_rows = window.counts[N_ROWS]
@@ -216,7 +216,7 @@ def _sort_window(work: Workshop, window: Window, leaves: Bytes) -> None:
             nodes[row] &= _IS_LEAF - 1
 
 
-@kernel
+@entry_kernel
 def regrow(work: Workshop, window: Window, trees: Trees, tree: int, is_regression: bool, seed: int) -> None:
     n_rows, n_chosen = window.counts[N_ROWS], _choose_columns(work, window, seed)
     if not n_chosen:

@@ -38,7 +38,7 @@ from tideturn.learners.boosting.views import (
     is_review_due,
     note_names,
 )
-from tideturn.learners.compiling import inline_kernel
+from tideturn.learners.compiling import inner_kernel
 from tideturn.learners.hashing import mixed
 from tideturn.learners.recency import note_label
 from tideturn.learners.scaling import is_wild, observe
@@ -56,7 +56,7 @@ _WORST_LOSS = 8.0
 _EASY_ODDS, _ROWS_PER_EASY_ROW = 6.0, 4  # The odds are a logarithm.
 
 
-@inline_kernel
+@inner_kernel
 def _compare_targets(stage: Stage, truth: float) -> float:
     """How much nearer than the first stage this one came, before the warp and in the first one's typical errors."""
     header, target, first = stage.header[0], unwarped(stage.warp, truth), unwarped(stage.warp, stage.said[FIRST, 0])
@@ -69,7 +69,7 @@ def _compare_targets(stage: Stage, truth: float) -> float:
     return float((abs(target - first) - abs(target - final)) / (header["first_error"] + 1e-200))
 
 
-@inline_kernel
+@inner_kernel
 def _judge(stage: Stage, truth: float, weight: float, late: bool) -> float:
     """Learn how far to believe each part, from what they said at the time. Returns the error that the trees left."""
     header, said, unit, blended, pulls = (
@@ -97,7 +97,7 @@ def _judge(stage: Stage, truth: float, weight: float, late: bool) -> float:
     return float(error)
 
 
-@inline_kernel
+@inner_kernel
 def _learn_heads(stage: Stage, places: Ints, truth: float, weight: float) -> None:
     views, per_head, scores, pulls = stage.views, stage.per_head, stage.spare[0], stage.spare[1]
     for head in range(N_HEADS):
@@ -113,7 +113,7 @@ def _learn_heads(stage: Stage, places: Ints, truth: float, weight: float) -> Non
     learn_weights(stage.table, places, views.views, views.gains, stage.sums, per_head, views.contrasts)
 
 
-@inline_kernel
+@inner_kernel
 def _is_easy(stage: Stage, label: int) -> bool:
     """Whether both stages were all but sure of the label."""
     for line in (FIRST, FINAL):
@@ -123,9 +123,8 @@ def _is_easy(stage: Stage, label: int) -> bool:
     return bool(stage.said.shape[1] > 1)
 
 
-@inline_kernel
-def _review_views(stage: Stage) -> bool:
-    """True if some of the trees' columns have been cleared."""
+@inner_kernel
+def _review_views(stage: Stage) -> None:
     n_labels = stage.header[0]["n_labels"]
     changed = note_names(stage.views, stage.table, n_labels)
     if is_review_due(n_labels):
@@ -133,10 +132,9 @@ def _review_views(stage: Stage) -> bool:
     for source in range(N_SOURCES if changed else 0):
         if changed >> source & 1:
             clear_columns(stage.booster, source * len(STATISTICS), (source + 1) * len(STATISTICS))
-    return changed != 0
 
 
-@inline_kernel
+@inner_kernel
 def _note_errors(stage: Stage, truth: float) -> None:
     units, n_warped = stage.units, stage.header[0]["n_warped"]
     for line in range(N_LINES):
@@ -146,7 +144,7 @@ def _note_errors(stage: Stage, truth: float) -> None:
         units[line] = units[line] + step if n_warped > 1 else miss
 
 
-@inline_kernel
+@inner_kernel
 def learn_row(stage: Stage, n_keys: int, first_loose: int, truth: float, weight: float, age: int, late: bool) -> None:
     """The scratch arrays have the row's terms, its columns, what was said of it, and the trees' total."""
     header, said, unit, places = stage.header[0], stage.said, stage.units[OFFSET], stage.views.places[:n_keys]
@@ -159,7 +157,7 @@ def learn_row(stage: Stage, n_keys: int, first_loose: int, truth: float, weight:
         error = _judge(stage, truth, weight, late)
         kept = min(max((truth - said[OFFSET, 0]) / unit, -1e6), 1e6) if unit else truth
         add_row(stage.booster, stage.columns, said[OFFSET], kept, weight, error, stage.spare[2])
-    is_disturbed = _review_views(stage)
+    _review_views(stage)
     make_entries(stage.table, stage.views.keys[:n_keys], places, first_loose, header["is_regression"], n_labels)
     count_terms(stage.table, places, truth, n_labels)
     if unit:
@@ -169,12 +167,11 @@ def learn_row(stage: Stage, n_keys: int, first_loose: int, truth: float, weight:
         note_label(stage.recency, int(truth), 1.0, age, late)
     if weight:
         _learn_heads(stage, places, truth, weight)
-    if weight or is_disturbed:
         is_idle = header["gain"] < _LEAST_GAIN * header["loss"] and n_labels > _LABELS_TO_PROVE
-        advance(stage.booster, FIRST_FEATURE, unit != 0, is_idle, is_disturbed)
+        advance(stage.booster, is_idle)
 
 
-@inline_kernel
+@inner_kernel
 def note_target(stage: Stage, target: float) -> None:
     """If the warp changes, the scores so far are on another scale, and this stage must prove itself again."""
     wild, restarted = is_wild(stage.target_scales, 0, target), observe(stage.target_scales, 0, target)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tideturn.learners.base import Floats
 from tideturn.learners.boosting.links import slopes
-from tideturn.learners.compiling import inline_kernel, kernel
+from tideturn.learners.compiling import inner_kernel
 
 _PRIOR_VARIANCE, _RENEWAL = 0.1, 1e-4
 _WIDEST_GAP = 20.0  # In typical errors.
@@ -27,7 +27,7 @@ def new_mixers(n_mixers: int, n_experts: int) -> Mixers:
     return Mixers(np.zeros((n_mixers, n_experts)), covariances, np.zeros(n_experts), np.zeros(n_experts))
 
 
-@kernel
+@inner_kernel
 def start_again(mixers: Mixers) -> None:
     mixers.weights.fill(0.0)
     mixers.covariances.fill(0.0)
@@ -35,7 +35,7 @@ def start_again(mixers: Mixers) -> None:
         mixers.covariances[:, e, e] = _PRIOR_VARIANCE
 
 
-@inline_kernel
+@inner_kernel
 def mix(mixers: Mixers, mixer: int, base: Floats, experts: Floats, unit: float, gaps: Floats, out: Floats) -> None:
     """experts: [expert, class or 1]. `gaps` gets their distances from the base. `unit` is as for `slopes`."""
     for c in range(len(out)):
@@ -46,7 +46,7 @@ def mix(mixers: Mixers, mixer: int, base: Floats, experts: Floats, unit: float, 
             out[c] += mixers.weights[mixer, e] * gaps[e, c] * (unit or 1.0)
 
 
-@inline_kernel
+@inner_kernel
 def learn_mix(
     mixers: Mixers, mixer: int, gaps: Floats, mixed: Floats, truth: float, unit: float, weight: float, pulls: Floats
 ) -> None:

@@ -22,7 +22,7 @@ from tideturn.learners.boosting.views import (
     Views,
 )
 from tideturn.learners.boosting.window import Singles
-from tideturn.learners.compiling import inline_kernel
+from tideturn.learners.compiling import inner_kernel
 from tideturn.learners.recency import Recency
 
 # Lines of `said`, [line, class or 1]. The heads come first. The second mixer's experts are the two that follow them.
@@ -69,13 +69,13 @@ class Stage(NamedTuple):
     per_head: Floats  # [MISS to DOUBT, head]
 
 
-@inline_kernel
+@inner_kernel
 def head_scores(stage: Stage, head: int, scores: Floats) -> None:
     for c in range(len(scores)):
         scores[c] = stage.sums[c * N_HEADS + head] + (stage.said[FIRST, c] if head == CORRECTING else 0.0)
 
 
-@inline_kernel
+@inner_kernel
 def final_target(stage: Stage, first: float) -> float:
     """Only the first stage can follow a trend, so only it may lead beyond the targets so far."""
     warp = stage.warp

@@ -5,6 +5,7 @@ The trees add to the offset, and a second mixer says how much of that to believe
 """
 
 from tideturn.learners.base import UNLABELLED, Floats, Ints
+from tideturn.learners.boosting.booster import has_work
 from tideturn.learners.boosting.learning import learn_row, note_target
 from tideturn.learners.boosting.links import (
     EPOCH,
@@ -39,7 +40,7 @@ from tideturn.learners.boosting.views import (
     list_keys,
 )
 from tideturn.learners.boosting.window import rank_of, shifted
-from tideturn.learners.compiling import entry_kernel, inline_kernel
+from tideturn.learners.compiling import entry_kernel, inner_kernel
 from tideturn.learners.recency import freshness
 from tideturn.learners.scaling import is_wild
 
@@ -49,7 +50,7 @@ MARK, _EPOCH, _COLUMNS = -7.25e299, 1, 2
 FIXED_MEMO = _COLUMNS + FIRST_FEATURE
 
 
-@inline_kernel
+@inner_kernel
 def _read_row(stage: Stage, row: Floats, terms: Ints) -> tuple[int, int]:
     window, views = stage.booster.window, stage.views
     for f in range(len(row)):
@@ -62,7 +63,7 @@ def _read_row(stage: Stage, row: Floats, terms: Ints) -> tuple[int, int]:
     return n_keys, first_loose
 
 
-@inline_kernel
+@inner_kernel
 def _find_offset(stage: Stage, first: Floats) -> None:
     """Fill `said` as far as the offset, and the columns before the features."""
     said, columns, header, unit = stage.said, stage.columns, stage.header[0], stage.units[OFFSET]
@@ -84,14 +85,14 @@ def _find_offset(stage: Stage, first: Floats) -> None:
     fill_statistics(stage.views, stage.table, offset, unit, columns)
 
 
-@inline_kernel
+@inner_kernel
 def _walk_trees(stage: Stage, total: Floats) -> None:
     for column in range(FIRST_FEATURE):
         stage.columns[column] -= stage.booster.window.origins[column]
     walk(stage.booster.trees, stage.columns, total)
 
 
-@inline_kernel
+@inner_kernel
 def _exchange_memo(stage: Stage, memo: Floats, line: int, stop: int, writing: bool) -> None:
     """A class that is newer than the memo has zeros there, and is given no chance."""
     for c in range(stage.said.shape[1]):
@@ -103,7 +104,7 @@ def _exchange_memo(stage: Stage, memo: Floats, line: int, stop: int, writing: bo
                 stage.said[each, c] = own[each] or -14.0
 
 
-@inline_kernel
+@inner_kernel
 def _answer(stage: Stage, age: int, out: Floats) -> None:
     """`out` has the first stage's answer, and moves towards this one's as far as that has earned."""
     header, final = stage.header[0], stage.spare[0]
@@ -126,14 +127,23 @@ def _answer(stage: Stage, age: int, out: Floats) -> None:
 
 @entry_kernel
 def refine(
-    stage: Stage, rows: Floats, terms: Ints, truths: Floats, weights: Floats, ages: Ints, out: Floats, memos: Floats
-) -> None:
+    stage: Stage,
+    rows: Floats,
+    terms: Ints,
+    truths: Floats,
+    weights: Floats,
+    ages: Ints,
+    out: Floats,
+    memos: Floats,
+    start: int,
+) -> int:
     """Improve the first stage's answers in `out`, and learn each row that has a truth.
 
+    As soon as the trees have work to do, it returns the next row; and otherwise -1 at the end.
     terms, weights, ages and memos may each have no rows.
     """
     said, total, late = stage.said, stage.spare[2], len(memos) > 0
-    for i in range(len(rows)):
+    for i in range(start, len(rows)):
         truth, age = truths[i], ages[i] if len(ages) else 0
         is_learned = truth == truth if stage.header[0]["is_regression"] else truth != UNLABELLED
         if late:
@@ -165,3 +175,6 @@ def refine(
                 learn_row(stage, n_keys, first_loose, score, weights[i] if len(weights) else 1.0, age, late)
         if is_learned and stage.header[0]["is_regression"]:
             note_target(stage, truth)
+        if has_work(stage.booster):
+            return i + 1
+    return -1

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tideturn.learners.base import Arrays, Floats, Ints, Names, Shape
-from tideturn.learners.boosting.booster import booster_state, new_booster, resized_booster, restore_booster
+from tideturn.learners.boosting.booster import booster_state, catch_up, new_booster, resized_booster, restore_booster
 from tideturn.learners.boosting.links import new_warp
 from tideturn.learners.boosting.mixers import MIXER_STATE, new_mixers
 from tideturn.learners.boosting.parts import FIRST_FEATURE, HEADER, N_LINES, SURE, Stage
@@ -54,6 +54,7 @@ class SecondStage:
         parts = stage.mixers, resized_views(stage.views, shape, self._n_terms), table, booster
         self._shape = shape
         self._stage = Stage(*stage[:4], resized_recency(stage.recency, width), *parts, *_scratch(n_features, width))
+        self._per_row = self._stage._replace(booster=booster._replace(work=None))
 
     def run(
         self, rows: Floats, terms: Ints, truths: Floats, weights: Floats, ages: Ints, out: Floats, memos: Floats
@@ -61,7 +62,9 @@ class SecondStage:
         if terms.shape[1] > self._n_terms:
             self._n_terms = terms.shape[1]
             self.reshape(self._shape)
-        refine(self._stage, rows, terms, truths, weights, ages, out, memos)
+        start = 0
+        while (start := refine(self._per_row, rows, terms, truths, weights, ages, out, memos, start)) >= 0:
+            catch_up(self._stage.booster, FIRST_FEATURE, self._is_regression)
 
     def describe(self, names: Names) -> dict[str, Any]:
         """Its share of the answer, and the inputs that the trees have lately gained most from."""

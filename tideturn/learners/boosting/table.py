@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tideturn.learners.base import Arrays, Floats, Ints
-from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
+from tideturn.learners.compiling import entry_kernel, inner_kernel
 
 ABSENT = -1
 # The first head learns slowly and the second quickly. The third learns what the first stage gets wrong.
@@ -67,7 +67,7 @@ def restore_table(table: Table, arrays: Arrays) -> None:
     table.keys[arrays["places"]], table.entries[arrays["places"]] = arrays["keys"], arrays["entries"]
 
 
-@inline_kernel
+@inner_kernel
 def _home(table: Table, key: int) -> int:
     return ((key >> 24 & 0xFFFFFFFF) * (len(table.keys) // _PLACES_TRIED) >> 32) * _PLACES_TRIED
 
@@ -84,7 +84,7 @@ def _move(old: Table, places: Ints, table: Table) -> None:
                 break
 
 
-@kernel
+@inner_kernel
 def look_up(table: Table, keys: Ints, places: Ints) -> None:
     for t in range(len(keys)):
         home, found = _home(table, keys[t]), ABSENT
@@ -93,12 +93,12 @@ def look_up(table: Table, keys: Ints, places: Ints) -> None:
         places[t] = found
 
 
-@inline_kernel
+@inner_kernel
 def _age_of(table: Table, place: int, clock: int) -> int:
     return clock - int(table.entries[place, SEEN_AT]) & _CLOCK_MASK
 
 
-@kernel
+@inner_kernel
 def make_entries(table: Table, keys: Ints, places: Ints, first_loose: int, is_regression: int, clock: int) -> None:
     """For the terms that have none."""
     for t in range(len(keys)):
@@ -120,7 +120,7 @@ def make_entries(table: Table, keys: Ints, places: Ints, first_loose: int, is_re
             entry[_VARIANCES + head] = prior * _PRIOR_VARIANCES[head]
 
 
-@kernel
+@inner_kernel
 def sum_weights(table: Table, places: Ints, views: Ints, gains: Floats, sums: Floats) -> None:
     """views: each term's line of `gains`. sums: [class or 1, head], flat."""
     sums.fill(0.0)
@@ -132,7 +132,7 @@ def sum_weights(table: Table, places: Ints, views: Ints, gains: Floats, sums: Fl
                     sums[np.uint64(k + head)] += gain[head] * weights[np.uint64(k + head)]
 
 
-@kernel
+@inner_kernel
 def learn_weights(
     table: Table, places: Ints, views: Ints, gains: Floats, pulls: Floats, per_head: Floats, contrasts: Floats
 ) -> None:
@@ -174,7 +174,7 @@ def learn_weights(
             own[GAIN_VARIANCE, head] += _GAIN_RENEWAL * (GAIN_PRIOR - own[GAIN_VARIANCE, head]) - moved * moved * shrink
 
 
-@kernel
+@inner_kernel
 def count_terms(table: Table, places: Ints, value: float, clock: int) -> None:
     for place in places:
         entry = table.entries[np.uint64(place)]

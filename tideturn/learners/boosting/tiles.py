@@ -10,7 +10,7 @@ import numpy as np
 
 from tideturn.learners.base import Floats, Ints
 from tideturn.learners.boosting.window import Singles
-from tideturn.learners.compiling import inline_kernel, kernel
+from tideturn.learners.compiling import inner_kernel
 from tideturn.learners.hashing import mixed
 
 _LOG_CELLS = (
@@ -28,7 +28,7 @@ _OUTGROWN = 3.0  # A feature's span is kept until it is wrong by this factor, si
 SPAN = N_GRIDS  # `grids` is [feature, grid or SPAN]: cells per unit, or all 0 for a feature that is left out.
 
 
-@kernel
+@inner_kernel
 def fit_grids(grids: Floats, knots: Singles, is_numeric: Ints) -> None:
     """knots: [feature, quantile]."""
     n_continuous = 0
@@ -47,7 +47,7 @@ def fit_grids(grids: Floats, knots: Singles, is_numeric: Ints) -> None:
             grids[f, grid] = 2.0 ** (_LOG_CELLS[grid] / n_continuous) / grids[f, SPAN] if is_used else 0.0
 
 
-@inline_kernel
+@inner_kernel
 def find_cells(grids: Floats, row: Floats, keys: Ints) -> int:
     """Fill the first keys, and return how many: N_GRIDS, or 0 if there are no grids."""
     n_keys = 0

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tideturn.learners.base import Floats, resized
 from tideturn.learners.boosting.window import N_ROWS, Bytes, Singles, Window
-from tideturn.learners.compiling import inline_kernel, kernel
+from tideturn.learners.compiling import entry_kernel, inline_kernel, kernel
 
 DEPTH = 5
 N_LEAVES = 1 << DEPTH
@@ -80,7 +80,7 @@ def note_walk(trees: Trees, row: int, total: Floats) -> None:
         trees.totals[row, c] = total[c]
 
 
-@kernel
+@entry_kernel
 def walk_window(trees: Trees, window: Window, total: Floats) -> None:
     for row in range(window.counts[N_ROWS]):
         walk(trees, window.values[row], total)

@@ -24,7 +24,7 @@ from tideturn.learners.boosting.table import (
     Table,
 )
 from tideturn.learners.boosting.tiles import N_GRIDS, SPAN, find_cells
-from tideturn.learners.compiling import inline_kernel, kernel
+from tideturn.learners.compiling import inner_kernel
 from tideturn.learners.hashing import LOOSE, feature_of, mixed
 
 _N_CHOSEN, _N_PAIRED, _N_PAIRED_FOR_TREES = 8, 6, 4
@@ -113,7 +113,7 @@ def source_features(views: Views, source: int) -> list[int]:
     return [views.chosen.item(slot) for slot in ([source] if source < _N_CHOSEN else pairs[source - _N_CHOSEN])]
 
 
-@inline_kernel
+@inner_kernel
 def list_keys(views: Views, row: Floats, terms: Ints, ranks: Ints) -> tuple[int, int]:
     """Fill `keys`. Returns their number, and where the loose terms begin. A rank is _NONE if it is unknown."""
     names, keys, n_keys = views.names, views.keys, 1
@@ -148,12 +148,12 @@ def list_keys(views: Views, row: Floats, terms: Ints, ranks: Ints) -> tuple[int,
     return n_keys, first_loose
 
 
-@inline_kernel
+@inner_kernel
 def _place_of(views: Views, view: int) -> int:
     return int(views.places[views.term_of[view]]) if view != _NONE and views.term_of[view] != _NONE else ABSENT
 
 
-@inline_kernel
+@inner_kernel
 def fill_statistics(views: Views, table: Table, origin: float, unit: float, columns: NDArray[np.float32]) -> None:
     """The means are measured from `origin`, in `unit`s. For classes, the unit is 0 and the mean is smoothed."""
     usual = table.entries[views.places[0], MEAN] if views.places[0] != ABSENT else 0.0
@@ -168,7 +168,7 @@ def fill_statistics(views: Views, table: Table, origin: float, unit: float, colu
         own[1] = (recent - origin) / unit if unit else recent
 
 
-@inline_kernel
+@inner_kernel
 def note_names(views: Views, table: Table, clock: int) -> int:
     """Judge the fields by a row that is about to be learned. Returns a bit for each source that has changed."""
     if clock % _LABELS_PER_LOOK == 0:
@@ -183,12 +183,12 @@ def note_names(views: Views, table: Table, clock: int) -> int:
     return _review(views) if is_review_due(clock) else 0
 
 
-@inline_kernel
+@inner_kernel
 def is_review_due(clock: int) -> bool:
     return clock % _LABELS_PER_REVIEW == 0 or (clock >= _FIRST_REVIEW and clock & clock - 1 == 0)
 
 
-@kernel
+@inner_kernel
 def _review(views: Views) -> int:
     """Each slot in turn goes to the best field that no earlier slot has."""
     chosen, changed = views.chosen, 0

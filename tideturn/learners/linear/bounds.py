@@ -28,7 +28,7 @@ _LEAST_OVERSHOOT = 0.02  # In standard deviations. An exact fit passes the extre
 
 def new_bounds() -> Floats:
     bounds = np.zeros((len(_SIGNS), 2))
-    bounds[:, _EXTREME] = np.finfo(float).min
+    bounds[:, _EXTREME], bounds[:, _EVIDENCE] = np.finfo(float).min, -_NEW_EXTREME
     return bounds
 
 
