@@ -14,8 +14,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The kernels' own tests go first and fill the cache. Otherwise several processes would each compile the same kernels.
 test: lint
-	$(BIN)/pytest -q -n 3 --dist loadgroup
+	$(BIN)/pytest -q -n 2 --dist loadgroup tests/learners/test_kernels.py
+	$(BIN)/pytest -q -n 3 --dist loadgroup --ignore tests/learners/test_kernels.py
 	$(MAKE) test-bounds
 
 # Kernels check neither their indices nor their types unless told to. Unoptimised, they compile in less time, although

@@ -20,7 +20,9 @@ CLASSIFIERS, OTHERS = pytest.mark.xdist_group("classifier-kernels"), pytest.mark
 
 
 def case(task, learner, **options):
-    marks, name = CLASSIFIERS if task == "classification" else OTHERS, "-".join([task, learner, *options])
+    marks = CLASSIFIERS if task == "classification" or learner in ("auto", "boost") else OTHERS
+    marks = OTHERS if learner in ("cvfdt", "sea", "wce", "repro", "rules") else marks
+    name = "-".join([task, learner, *options])
     return pytest.param({"task": task, "learner": learner} | options, marks=marks, id=name)
 
 

@@ -36,11 +36,11 @@ def inline_kernel(function: Function) -> Function:
 
 
 def inner_kernel(function: Function) -> Function:
-    """An `inline_kernel` that Python must never call.
+    """A `kernel` that Python must never call.
 
     It has no code to unpack Python's arguments, which for a large tuple of arrays is most of what there is to compile.
     """
-    return _compile(function, forceinline=True, no_cpython_wrapper=True)
+    return _compile(function, no_cpython_wrapper=True)
 
 
 def vector_kernel(function: Function) -> Function:
