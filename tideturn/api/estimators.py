@@ -17,6 +17,7 @@ from tideturn.pipeline.input.cells import is_missing
 from tideturn.pipeline.state import State, read_model_file
 from tideturn.pipeline.tasks.classification import ClassAnswers
 from tideturn.pipeline.tasks.clustering.task import Clustering
+from tideturn.pipeline.tasks.intervals import LOWER, UPPER
 
 
 class Classifier(Model):
@@ -112,6 +113,18 @@ class Regressor(Model):
 
     def predict(self, X: Any) -> NDArray[np.float64]:
         return _joined((answers.outputs[:, 0] for answers in self._predict_many(X)), np.float64)
+
+    def predict_interval_one(self, x: Mapping[Any, Any]) -> tuple[float, float] | None:
+        """The lower and upper ends, between which the target lies with the chance `coverage`. None at first."""
+        with self._lock:
+            lower, upper = self._ask(x).outputs[0, LOWER : UPPER + 1].tolist()
+        return (lower, upper) if lower == lower else None
+
+    def predict_interval(self, X: Any) -> NDArray[np.float64]:
+        """[row, lower or upper]."""
+        return np.concatenate(
+            [np.empty((0, 2)), *(each.outputs[:, LOWER : UPPER + 1] for each in self._predict_many(X))]
+        )
 
     def test_then_train(self, X: Any, y: Any, sample_weight: Any = None) -> NDArray[np.float64]:
         """Each row's prediction, made before it was learned. A new model's first is NaN."""

@@ -33,7 +33,7 @@ def spec_options(arguments: dict[str, Any]) -> dict[str, Any]:
     """Keyword arguments as pipeline keys. Those that are none are taken for the learner's settings."""
     settings = {key: value.item() if isinstance(value, np.generic) else value for key, value in arguments.items()}
     options = {key: settings.pop(key) for key in Spec.__struct_fields__ if key in settings}
-    for key in {"class_weights", "thresholds"} & options.keys():
+    for key in {"class_weights", "thresholds", "alert_rate"} & options.keys():
         options[key] = {str(label): float(value) for label, value in options[key].items()}
     return options | {"settings": options.get("settings", {}) | settings}
 

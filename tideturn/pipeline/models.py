@@ -13,6 +13,7 @@ class Model(ABC):
     """`outputs` are [row, class or 1] and come holding what stands for no answer.
 
     `memos` are for rows whose labels come later: an unlabelled row fills its memo, and a labelled one brings it back.
+    Its `outputs` then come holding what was said of it at the time.
     """
 
     @property

@@ -17,9 +17,10 @@ from tideturn.pipeline.migration.waiting_rows import take_format_1_row
 from tideturn.pipeline.store import Store
 
 TICKET_PREFIX = b"p"
-# The columns of `Held.notes`: what the two baselines said, the row's number, and its own label, target and weight.
-BASELINES, ROW_NUMBER, LABEL, TARGET, WEIGHT = slice(2), 2, 3, 4, 5
-N_NOTES = 6
+# The columns of `Held.notes`: what the two baselines said, the row's number, and its own label, target and weight,
+# and the class that a budget flagged it as.
+BASELINES, ROW_NUMBER, LABEL, TARGET, WEIGHT, FLAG = slice(2), 2, 3, 4, 5, 6
+N_NOTES = 7
 # With groups, a memo begins with what the shared and the group's own model said, and whether the own one answered.
 # The two learners' memos follow, interleaved so that both can grow at the end.
 SHARED_SAID, OWN_SAID, OWN_ANSWERED, FIRST_MEMO = range(4)

@@ -25,6 +25,8 @@ _ONLY_FOR = {
     "text": _SUPERVISED,
     "class_weights": ["classification"],
     "thresholds": ["classification"],
+    "alert_rate": ["classification"],
+    "coverage": ["regression"],
 }
 
 # These say what is predicted, for whom and by which learner, so no model outlives a change to them. All other keys
@@ -73,6 +75,8 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     label_delay: Annotated[int, Meta(ge=0, le=1_000_000)] = 0
     class_weights: dict[str, Annotated[float, Meta(ge=1e-9, le=1e9)]] = {}
     thresholds: dict[str, Annotated[float, Meta(gt=0, le=1)]] = {}
+    alert_rate: dict[str, Annotated[float, Meta(gt=0, lt=1)]] = {}
+    coverage: Annotated[float, Meta(ge=0.1, le=0.999)] = 0.9
     watch_changes: bool = True
     rows_between_false_alarms: Annotated[float, Meta(ge=1000, le=1e15)] = ROWS_BETWEEN_FALSE_ALARMS
     max_features: Annotated[int, Meta(ge=1, le=100_000)] = 2000
@@ -251,8 +255,12 @@ def _refuse_contradiction(spec: Spec) -> None:
         raise ConfigError(f"{name!r} is listed as text, but is ignored or has another role")
     for name in sorted(transformed - spec.declared_fields.keys()):
         raise ConfigError(f"{name!r} is listed under `features`, but is ignored or has another role")
+    for label in sorted(spec.alert_rate.keys() & spec.thresholds.keys()):
+        raise ConfigError(f"the class {label!r} is under both `alert_rate` and `thresholds`; the first sets its own")
+    if sum(spec.alert_rate.values()) >= 1:
+        raise ConfigError("the shares under `alert_rate` must add up to less than 1")
     for key, tasks in _ONLY_FOR.items():
-        if getattr(spec, key) and spec.task not in tasks:
+        if getattr(spec, key) not in (getattr(Spec(), key), [], set()) and spec.task not in tasks:
             raise ConfigError(f"`{key}` is for {' and '.join(tasks)}, but the task is {spec.task}")
     if spec.text and not getattr(learner_type(spec.task, spec.learner), "reads_terms", False):
         raise ConfigError(f"`text` needs a learner that reads words, `auto` or `boost`, and {spec.learner} does not")

@@ -39,6 +39,8 @@ METRICS: dict[str, tuple[Any, tuple[str, ...], str]] = {
     "absolute_error": (_Counter, (), "Sum over scored rows, in the target's unit"),
     "baseline_absolute_error": (_Counter, ("baseline",), "Sum over scored rows, in the target's unit"),
     "squared_error": (_Counter, (), "Sum over scored rows"),
+    "interval_rows": (_Counter, (), "Scored rows that had an interval"),
+    "covered_rows": (_Counter, (), "Scored rows whose target lay in its interval"),
     "changes": (_Counter, ("kind",), "Change events"),
     "last_change_timestamp_seconds": (_Gauge, ("kind", "feature"), "When the latest event came, and what moved most"),
     "concept": (_Gauge, (), "The concept that repro is in; for other learners, the shifts and drifts so far"),

@@ -17,6 +17,7 @@ from tideturn.pipeline.features.rows import Rows
 from tideturn.pipeline.input.batch import Coded
 from tideturn.pipeline.input.decoding import struct_with_keys
 from tideturn.pipeline.tasks.base import Answers, Context, Reading, Totals, short_name
+from tideturn.pipeline.tasks.budget import Budgets
 from tideturn.pipeline.tasks.class_metrics import OCTAVES, class_samples
 from tideturn.pipeline.tasks.class_scores import NO_PREDICTION, ClassScores
 from tideturn.pipeline.tasks.supervised import Supervised
@@ -25,6 +26,7 @@ _FEW_CLASSES = 50
 _CLASSES_ALWAYS_LISTED, _COMMONEST_CLASSES = 32, 6
 _ROWS_TO_JUDGE_A_CLASS = 20
 _WEIGHT, _THRESHOLD = range(2)
+_OUT_OF_REACH = 2.0  # The threshold of a class that only a budget may choose.
 
 
 class ClassPrediction(msgspec.Struct, gc=False, omit_defaults=True):
@@ -65,8 +67,12 @@ class ClassAnswers(Answers):
     def __len__(self) -> int:
         return len(self.predictions)
 
-    def decide(self) -> None:
+    def decide(self, flags: Any = None) -> None:
+        """`flags` has the class, if any, that a budget has flagged each row as."""
         _decide(self.outputs, self.policy, self.predictions)
+        if flags is not None:
+            flagged = np.flatnonzero((flags >= 0) & (flags < len(self.classes)))
+            self.predictions[flagged] = flags[flagged]
 
     def messages(self, ids: Iterable[Any], partition: int, offsets: Iterable[int], groups: Any) -> Iterable[Any]:
         keys = self._keys()
@@ -101,6 +107,7 @@ class Classification(Supervised):
         super().__init__(context)
         self.scores = ClassScores(self.spec.label_delay, self.spec.holds_rows)
         self._classes: list[Any] = []
+        self._budgets = Budgets(self.spec.alert_rate)
 
     @property
     def labelled(self) -> int:
@@ -146,17 +153,24 @@ class Classification(Supervised):
         ][:3]
 
     def state(self) -> Arrays:
-        return super().state() | self.scores.state()
+        return super().state() | self.scores.state() | self._budgets.state()
 
     def restore(self, arrays: Arrays, learner_arrays: Arrays, shape: Shape) -> None:
         super().restore(arrays, learner_arrays, shape)
         self.scores.restore(arrays)
+        self._budgets.restore(arrays)
 
     def _take_classes(self) -> None:
         self._classes = list(self.schema.classes)
         self._policy = np.array(
             [self._by_class(self.spec.class_weights, 1.0), self._by_class(self.spec.thresholds, 0.0)]
         )
+        places = self._by_class({label: place for place, label in enumerate(self._budgets.labels)}, -1)
+        self._budgets.codes[:] = [places.index(b) if b in places else -1 for b in range(len(self._budgets.labels))]
+        self._policy[_THRESHOLD, np.greater_equal(places, 0)] = _OUT_OF_REACH
+
+    def _flag(self, outputs: Floats, in_stream: bool) -> Any:
+        return self._budgets.flag(outputs, in_stream) if self._budgets.labels else None
 
     def _by_class(self, values: dict[str, float], default: float) -> list[float]:
         if not values:

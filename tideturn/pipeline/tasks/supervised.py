@@ -15,6 +15,7 @@ from tideturn.pipeline.groups.records import Group
 from tideturn.pipeline.models import FrozenModel, Model, SingleModel
 from tideturn.pipeline.pending import (
     BASELINES,
+    FLAG,
     LABEL,
     N_NOTES,
     ROW_NUMBER,
@@ -74,6 +75,14 @@ class Supervised(Task):
     @abstractmethod
     def _score_samples(self) -> Reading: ...
 
+    def _flag(self, outputs: Floats, in_stream: bool) -> Any:
+        """What `decide` needs besides the outputs, for each row; None if it needs nothing."""
+        return None
+
+    def _extended(self, model: Model) -> Model:
+        """The model, with whatever the task adds to its answers."""
+        return model
+
     def reshape(self, shape: Shape) -> None:
         super().reshape(shape)
         self.model.reshape(shape)
@@ -100,7 +109,7 @@ class Supervised(Task):
     def predict(self, rows: Rows, into: Any = None) -> Any:
         answers = self._answers(self._blank_outputs(len(rows.labels))) if into is None else into
         self.model.predict(rows, answers.outputs)
-        answers.decide()
+        answers.decide(self._flag(answers.outputs, False))
         return answers
 
     def process(self, rows: Rows, into: Any = None, answered: Any = None) -> tuple[Answers, list[Event]]:
@@ -108,8 +117,8 @@ class Supervised(Task):
             return self._hold(rows, answered)
         answers = self._answers(self._blank_outputs(len(rows.labels))) if into is None else into
         self.model.test_then_train(self._weighed(rows), answers.outputs)
-        answers.decide()
         answers = answers if answered is None else answered
+        answers.decide(self._flag(answers.outputs, True))
         self._score(rows, answers, self._baselines(rows, np.nan) if rows.groups else NO_MEMOS)
         return answers, self._monitor.watch(rows, answers, self.model.changes())
 
@@ -123,7 +132,7 @@ class Supervised(Task):
         if len(labelled) < len(truths.labels):
             truths, held = truths.take(found[labelled]), held.take(labelled)
         rows = _as_they_were(truths, held)
-        self.model.test_then_train(self._weighed(rows), self._blank_outputs(len(labelled)), held.memos)
+        self.model.test_then_train(self._weighed(rows), held.outputs.copy(), held.memos)
         events = self._judge(rows, held, np.arange(len(labelled)))
         return [(int(found[labelled[position]]), fields) for position, fields in events]
 
@@ -158,7 +167,7 @@ class Supervised(Task):
     def _assemble_model(self) -> None:
         single, groups = SingleModel(self.learner, self.schema.has_numeric_target, self.label_age), self._context.groups
         self.keyed = KeyedModels(self.spec, self.schema, groups, single) if groups else None
-        self.model: Model = self.keyed or single
+        self.model = self._extended(self.keyed or single)
         if self.frozen:
             self.model = FrozenModel(self.model, self.learner.shape.n_classes)
 
@@ -177,31 +186,34 @@ class Supervised(Task):
         assert rows.positions is not None
         answers, events = self._answers(self._blank_outputs(len(rows.labels))), []
         tickets, unlabelled = tickets_for(rows.positions, rows.groups), rows.unlabelled()
+        flags = np.full(len(tickets), np.nan)
         origins: Any = rows.origins if self._is_dated else rows.positions - self._wait
         if self._wait:
             due = tickets_for(origins, rows.groups)
             for part in _independent_parts(tickets, due):
-                found = self._exchange(rows.take(part), tickets[part], due[part], answers.outputs[part])
+                found = self._exchange(rows.take(part), tickets[part], due[part], answers.outputs[part], flags[part])
                 events += [(part.start + position, fields) for position, fields in found]
         else:
             memos = np.zeros((len(rows.labels), self.model.memo_width))
             self.model.test_then_train(unlabelled, answers.outputs, memos)
             if answered is not None:
                 answers.outputs[:] = resized(answered.outputs, *answers.outputs.shape)
-            self._keep(rows, tickets, answers.outputs, memos, self._usual_answer())
+            self._keep(rows, tickets, answers.outputs, flags, memos, self._usual_answer())
             answers.tickets = tickets
             if self._is_dated:  # By the time that a row's label comes, its series may no longer know the row's origin.
                 self._pending.move(*(tickets_for(each, rows.groups) for each in (origins, claims_of(rows.positions))))
         if self._is_dated and rows.expired is not None:
             which, _ = places = np.nonzero(rows.expired != NO_ROW)
             self._pending.drop(tickets_for(rows.expired[places], some_of(rows.groups, which)))
-        answers.decide()
+        answers.decide(flags)
         if self.spec.label_delay:  # The labels are at hand, so every row can be scored.
             self._score(rows, answers, NO_MEMOS)
         events += self._input_monitor.watch(unlabelled, answers, None)
         return answers, sorted(events, key=lambda event: event[0])
 
-    def _exchange(self, arriving: Rows, tickets: list[bytes], due: list[bytes], outputs: Floats) -> list[Event]:
+    def _exchange(
+        self, arriving: Rows, tickets: list[bytes], due: list[bytes], outputs: Floats, flags: Floats
+    ) -> list[Event]:
         """Predict each arriving row, and learn the one whose wait it ends, all in one call to the model."""
         found, held = self._take(due)
         old = _as_they_were(arriving.take(found), held)
@@ -211,6 +223,7 @@ class Supervised(Task):
         turns = np.concatenate([2 * np.arange(len(tickets)), 2 * found + (-1 if self.spec.horizon else 1)])
         order = turns.argsort()
         places, said = order.argsort(), self._blank_outputs(len(turns))
+        said[places[len(tickets) :]] = held.outputs
         memos = np.concatenate([np.zeros((len(tickets), held.memos.shape[1])), held.memos])[order]
         self.model.test_then_train(self._weighed(arriving.unlabelled().joined(old).take(order)), said, memos)
         new = places[: len(tickets)]
@@ -219,11 +232,17 @@ class Supervised(Task):
             # No label comes until after that many rows have been predicted, though the schema has seen some.
             outputs[:n_early] = self._blank_outputs(len(outputs[:n_early]))
         events = self._judge(old, held, places[len(tickets) :]) if len(found) else []
-        self._keep(arriving, tickets, outputs, memos[new], np.nan)
+        self._keep(arriving, tickets, outputs, flags, memos[new], np.nan)
         return [(int(found[position]), fields) for position, fields in events]
 
-    def _keep(self, rows: Rows, tickets: list[bytes], outputs: Floats, memos: Floats, usual: float) -> None:
+    def _keep(
+        self, rows: Rows, tickets: list[bytes], outputs: Floats, flags: Floats, memos: Floats, usual: float
+    ) -> None:
+        """Fills `flags`, which are kept so that a row is scored on the decision of its own time."""
         notes = np.empty((len(tickets), N_NOTES))
+        if (flagged := self._flag(outputs, True)) is not None:
+            flags[:] = flagged
+        notes[:, FLAG] = flags
         notes[:, BASELINES], notes[:, LABEL], notes[:, TARGET] = self._baselines(rows, usual), rows.labels, rows.targets
         notes[:, ROW_NUMBER] = np.arange(rows.first_number, rows.first_number + len(tickets))
         notes[:, WEIGHT] = np.nan if rows.weights is None else rows.weights
@@ -248,7 +267,7 @@ class Supervised(Task):
     def _judge(self, rows: Rows, held: Held, places: Ints) -> list[Event]:
         """Score what was said of rows that have just been learned, at these places in the model's latest call."""
         earlier = self._answers(held.outputs)
-        earlier.decide()
+        earlier.decide(held.notes[:, FLAG])
         if not self.spec.label_delay:
             self._score(rows, earlier, np.ascontiguousarray(held.notes[:, BASELINES]))
         if noticed := self.model.changes():
