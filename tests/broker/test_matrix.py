@@ -21,7 +21,7 @@ def as_sent(records, phase):
     if phase == 1:
         return [json.dumps(records).encode()]
     frame = pd.DataFrame(records)
-    texts = frame.astype(dict.fromkeys(frame.select_dtypes(object), str))
+    texts = frame.astype(dict.fromkeys(frame.select_dtypes([object, "str"]), str))
     return [arrow_message(pa.Table.from_pandas(texts, preserve_index=False))] if phase == 5 else records
 
 

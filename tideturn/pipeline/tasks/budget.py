@@ -58,7 +58,7 @@ def _flag_rows(budgets: Floats, codes: Ints, probabilities: Floats, in_stream: b
         flags[i] = -1
         for b in range(len(codes)):
             # A row that was predicted before there was any model has no probabilities at all.
-            is_known = 0 <= codes[b] < probabilities.shape[1] and probabilities[i].max() > 0
+            is_known = 0 <= codes[b] < probabilities.shape[1] and sum(probabilities[i]) > 0
             if is_known and _is_flagged(budgets[b], probabilities[i, codes[b]], flags[i] < 0, in_stream):
                 flags[i] = codes[b]
 
