@@ -18,8 +18,8 @@ lint: install
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadgroup tests/learners/test_kernels.py
 	$(BIN)/pytest -q -n 3 --dist loadgroup --ignore tests/learners/test_kernels.py
-	$(MAKE) test-bounds
 
+# Run this after any change to a kernel. It compiles them all a second time, for which CI has no minutes to spare.
 # Kernels check neither their indices nor their types unless told to. Unoptimised, they compile in less time, although
 # Numba then warns that it cannot cache many of them.
 test-bounds: install

@@ -1,4 +1,4 @@
-"""Features compose: the whole matrix in one worker, with freezing, a rollback, bundles and a kill."""
+"""Features compose: the matrix's combinations in one worker, with freezing, a rollback, bundles and a kill."""
 
 import asyncio
 import datetime
@@ -10,10 +10,14 @@ import pyarrow as pa
 import pytest
 
 from tests.broker.site import wait_for
-from tests.matrix import CASES, COMMANDS, MARKERS, ROWS_PER_PHASE, assert_as_expected
+from tests.matrix import CASES as ALL_CASES
+from tests.matrix import COMMANDS, MARKERS, ROWS_PER_PHASE, assert_as_expected
 from tideturn.agents.admin.commands import roll_back, set_frozen
 from tideturn.config import load_config
 from tideturn.formats.bundles import arrow_message
+
+# Each feature alone has a test of its own on a broker, and every further pipeline slows all the others in the worker.
+CASES = [case for case in ALL_CASES if sum(case[1:]) > (case.task != "clustering")]
 
 
 def as_sent(records, phase):

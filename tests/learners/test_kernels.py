@@ -1,4 +1,4 @@
-"""A short run through every learner's kernels and the pipeline's, which `make test` repeats with bounds checks on.
+"""A short run through every learner's kernels and the pipeline's, which `make test-bounds` repeats with checks on.
 
 With those, each call of a kernel also checks its types. So every test mixes the ways in which rows can reach one.
 """

@@ -20,6 +20,7 @@ from tideturn.learners.boosting.stage import SecondStage
 from tideturn.learners.linear.classifier import LinearClassifier
 from tideturn.learners.linear.model import LinearSettings
 from tideturn.learners.linear.regressor import LinearRegressor, LinearRegressorSettings
+from tideturn.learners.linear.softmax import SoftmaxClassifier
 
 N_TREES = 64
 MEGABYTES, FIRST_SHARE = 64.0, 5 / 8  # The default memory cap, and what the first stage gets of any cap.
@@ -83,22 +84,41 @@ class BoostSettings(Settings, frozen=True):
     max_megabytes: Annotated[float, Meta(gt=0, le=4096, description="Memory cap")] = MEGABYTES
 
 
+def _linear_megabytes(settings: BoostSettings) -> float:
+    """A classifier's fallback takes up to an eighth as much again."""
+    return 8 / 9 * FIRST_SHARE * settings.max_megabytes
+
+
+class _GroupClassifier(SoftmaxClassifier):
+    """A group's own model is the first stage alone, since a second one takes megabytes however few its rows."""
+
+    settings_type: Any = BoostSettings
+
+    def __init__(self, settings: BoostSettings) -> None:
+        super().__init__(LinearSettings(max_megabytes=_linear_megabytes(settings)))
+
+
+class _LinearStage(LinearRegressor):
+    settings_type: Any = BoostSettings
+
+    def __init__(self, settings: BoostSettings) -> None:
+        super().__init__(LinearRegressorSettings(max_megabytes=_linear_megabytes(settings)))
+
+
 class BoostClassifier(TwoStages, ClassLearner):
     """Gradient-boosted trees over the fields, hashed ids and words, and running statistics of the target."""
 
-    settings_type = BoostSettings
+    settings_type, for_groups = BoostSettings, _GroupClassifier
 
     def __init__(self, settings: BoostSettings) -> None:
-        # Its fallback takes up to an eighth as much again.
-        linear = LinearClassifier(LinearSettings(max_megabytes=8 / 9 * FIRST_SHARE * settings.max_megabytes))
+        linear = LinearClassifier(LinearSettings(max_megabytes=_linear_megabytes(settings)))
         super().__init__(settings, linear, settings.trees, settings.max_megabytes)
 
 
 class BoostRegressor(TwoStages, RegressionLearner):
     """Gradient-boosted trees over the fields, hashed ids and words, and running statistics of the target."""
 
-    settings_type = BoostSettings
+    settings_type, for_groups = BoostSettings, _LinearStage
 
     def __init__(self, settings: BoostSettings) -> None:
-        linear = LinearRegressor(LinearRegressorSettings(max_megabytes=FIRST_SHARE * settings.max_megabytes))
-        super().__init__(settings, linear, settings.trees, settings.max_megabytes)
+        super().__init__(settings, _LinearStage(settings), settings.trees, settings.max_megabytes)

@@ -22,13 +22,14 @@ _EVIDENCE_TO_HOLD, _MOST_EVIDENCE = 3.0, 16.0
 _NEW_EXTREME = 2.0  # The evidence that one takes away. A sound model thus loses more than it gains.
 _EVIDENCE_KEPT = 1.0 - 1.0 / 5000  # Per row.
 _CREDIT_KEPT = 0.9  # Per row, of negative evidence.
+_TREND, _MOST_CREDIT = -2.5, -6.0  # One new extreme is chance, but two in quick succession may be a trend.
 _USUAL_REACHES = 1.1
 _LEAST_OVERSHOOT = 0.02  # In standard deviations. An exact fit passes the extreme by its rounding errors.
 
 
 def new_bounds() -> Floats:
     bounds = np.zeros((len(_SIGNS), 2))
-    bounds[:, _EXTREME], bounds[:, _EVIDENCE] = np.finfo(float).min, -_NEW_EXTREME
+    bounds[:, _EXTREME], bounds[:, _EVIDENCE] = np.finfo(float).min, _MOST_CREDIT
     return bounds
 
 
@@ -44,7 +45,7 @@ def bounded(bounds: Floats, target_scales: Floats, answer: float, furthest: floa
         extreme, evidence = bounds[side, _EXTREME], bounds[side, _EVIDENCE]
         # Zero is the commonest bound, so a new sign needs a trend or an unusual number to call for it.
         has_new_sign = extreme <= 0 < sign * answer and furthest <= _USUAL_REACHES
-        if sign * answer > extreme and (evidence >= _EVIDENCE_TO_HOLD or (has_new_sign and evidence >= 0)):
+        if sign * answer > extreme and (evidence >= _EVIDENCE_TO_HOLD or (has_new_sign and evidence > _TREND)):
             return float(sign * extreme)
     return answer
 
@@ -59,10 +60,10 @@ def judge_bounds(bounds: Floats, target_scales: Floats, answer: float, target: f
         evidence *= _EVIDENCE_KEPT if evidence > 0 else _CREDIT_KEPT
         if is_wild(target_scales, 0, sign * extreme):
             # It came too early to be known for wild, or belongs to a former level or unit.
-            extreme, evidence = sign * target, -_NEW_EXTREME
+            extreme, evidence = sign * target, _MOST_CREDIT
         elif sign * target > extreme:
             extreme, evidence = sign * target, evidence - _NEW_EXTREME
         elif sign * answer > extreme + _LEAST_OVERSHOOT * deviation(target_scales, 0):
             evidence += 1.0
         bounds[side, _EXTREME] = extreme
-        bounds[side, _EVIDENCE] = min(max(evidence, -_NEW_EXTREME), _MOST_EVIDENCE) if abs(evidence) > 0.1 else 0.0
+        bounds[side, _EVIDENCE] = min(max(evidence, _MOST_CREDIT), _MOST_EVIDENCE) if abs(evidence) > 0.1 else 0.0
