@@ -151,7 +151,7 @@ def learn_row(stage: Stage, n_keys: int, first_loose: int, truth: float, weight:
     n_labels = header["n_labels"] = header["n_labels"] + 1
     header["n_warped"] += 1
     # Easy rows teach little and may be nearly all, so one of every few stands for the others.
-    if _is_easy(stage, int(truth)) and not is_review_due(n_labels):
+    if not unit and _is_easy(stage, int(truth)) and not is_review_due(n_labels):
         weight *= _ROWS_PER_EASY_ROW if mixed(1, n_labels) % _ROWS_PER_EASY_ROW == 0 else 0
     if weight:
         error = _judge(stage, truth, weight, late)
