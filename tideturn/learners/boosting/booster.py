@@ -9,6 +9,7 @@ import numpy as np
 
 from tideturn.learners.base import Arrays, Floats, Records, resized
 from tideturn.learners.boosting.growing import new_workshop, regrow
+from tideturn.learners.boosting.tiles import EARLY_LABELS
 from tideturn.learners.boosting.trees import (
     N_LEAVES,
     TREE_STATE,
@@ -168,7 +169,9 @@ def advance(booster: Booster, is_idle: bool) -> None:
     """Count the row just added."""
     window, schedule = booster.window, booster.schedule[0]
     # Each column is binned anew while as many rows come as the window has.
-    schedule["fits_due"] += len(window.origins) / max(window.counts[N_ROWS], 8) * (0.25 if is_idle else 1.0)
+    # Idle trees can wait for that, but the grids cannot while they are being settled.
+    pace = 0.25 if is_idle and window.counts[N_ROWS] > EARLY_LABELS else 1.0
+    schedule["fits_due"] += pace * len(window.origins) / max(window.counts[N_ROWS], 8)
     schedule["wait"], schedule["is_idle"] = schedule["wait"] - 1, is_idle
 
 

@@ -128,7 +128,7 @@ def _review_views(stage: Stage) -> None:
     n_labels = stage.header[0]["n_labels"]
     changed = note_names(stage.views, stage.table, n_labels)
     if is_review_due(n_labels):
-        fit_grids(stage.views.grids, stage.booster.window.knots[FIRST_FEATURE:], stage.views.is_numeric)
+        fit_grids(stage.views.grids, stage.booster.window.knots[FIRST_FEATURE:], stage.views.is_numeric, n_labels)
     for source in range(N_SOURCES if changed else 0):
         if changed >> source & 1:
             clear_columns(stage.booster, source * len(STATISTICS), (source + 1) * len(STATISTICS))

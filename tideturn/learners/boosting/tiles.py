@@ -24,21 +24,22 @@ _LOG_CELLS = (
 )  # For each grid, the binary logarithm of its cells within the usual values.
 N_GRIDS = len(_LOG_CELLS)
 _FEWEST_FEATURES, _MOST_FEATURES = 2, 6
-_OUTGROWN = 3.0  # A feature's span is kept until it is wrong by this factor, since a new one loses all cells.
+# A feature's span is kept until it is wrong by some factor, since a new one loses all cells. Early on that is no loss.
+_OUTGROWN, _OUTGROWN_EARLY, EARLY_LABELS = 3.0, 1.5, 4096
 SPAN = N_GRIDS  # `grids` is [feature, grid or SPAN]: cells per unit, or all 0 for a feature that is left out.
 
 
 @inner_kernel
-def fit_grids(grids: Floats, knots: Singles, is_numeric: Ints) -> None:
+def fit_grids(grids: Floats, knots: Singles, is_numeric: Ints, n_labels: int) -> None:
     """knots: [feature, quantile]."""
-    n_continuous = 0
+    n_continuous, factor = 0, _OUTGROWN_EARLY if n_labels <= EARLY_LABELS else _OUTGROWN
     for f in range(len(grids)):
         n_steps, span = 0, float(knots[f, -1]) - knots[f, 0]
         for k in range(1, knots.shape[1]):
             n_steps += knots[f, k] > knots[f, k - 1]
         if not is_numeric[f] or n_steps < knots.shape[1] - (5 if grids[f, SPAN] else 2):
             grids[f, SPAN] = 0.0
-        elif not grids[f, SPAN] / _OUTGROWN < span < grids[f, SPAN] * _OUTGROWN:
+        elif not grids[f, SPAN] / factor < span < grids[f, SPAN] * factor:
             grids[f, SPAN] = span
         n_continuous += grids[f, SPAN] > 0
     for f in range(len(grids)):
