@@ -16,6 +16,14 @@ def houses(n_rows):
     return rows, 400_000 * np.exp(0.3 * rows.sum(axis=1) + 0.1 * rng.normal(size=n_rows))
 
 
+def test_the_blend_gives_no_negative_load_where_zones_of_very_different_sizes_take_turns():
+    rng, hours = np.random.default_rng(0), np.arange(12_000) // 6
+    zones = rng.integers(6, size=12_000)
+    loads = 3.0**zones * (1 + 0.4 * np.sin(hours / 4)) * rng.normal(1, 0.05, 12_000)
+    rows = [{"zone": f"z{zone}", "hour": float(hour % 24)} for zone, hour in zip(zones, hours, strict=True)]
+    assert Regressor(label_delay=100).test_then_train(rows, loads)[400:].min() > 0
+
+
 @pytest.mark.parametrize("name", ["linear", "compact", "knn"])
 @pytest.mark.parametrize("delay", [0, 100])
 @pytest.mark.parametrize(("sign", "shift"), [(1, 0), (-1, 0), (1, 5e6)])

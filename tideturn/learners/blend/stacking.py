@@ -245,8 +245,9 @@ def stack_rows(
             steady = _steady_answer(stack, opinions[i], n_stages, shifts[i])
             answer = steady + fresh * (prediction - steady)
         answer = tamed(scales, 0, answer)
-        # How far out the row's numbers lie is not known here, so a new sign gets no harsher treatment.
-        out[i, 0] = bounded(stack.bounds, stack.scales, answer, np.inf) if started else np.nan
+        # The linear model knows how far out the row's numbers lie, so a new sign needs its agreement.
+        furthest = np.inf if opinions[i, 0, 0] * answer > 0 else 1.0
+        out[i, 0] = bounded(stack.bounds, stack.scales, answer, furthest) if started else np.nan
         if target != target:
             continue
         wild, fitted = is_wild(scales, 0, target), opinions[i, 0, 0] + shifts[i]
