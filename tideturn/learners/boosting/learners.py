@@ -1,6 +1,6 @@
 """A first stage and the second one as a learner. `boost` has a linear model for its first, and `auto` a blend."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from msgspec import Meta
@@ -92,14 +92,14 @@ def _linear_megabytes(settings: BoostSettings) -> float:
 class _GroupClassifier(SoftmaxClassifier):
     """A group's own model is the first stage alone, since a second one takes megabytes however few its rows."""
 
-    settings_type: Any = BoostSettings
+    settings_type: ClassVar[Any] = BoostSettings
 
     def __init__(self, settings: BoostSettings) -> None:
         super().__init__(LinearSettings(max_megabytes=_linear_megabytes(settings)))
 
 
 class _LinearStage(LinearRegressor):
-    settings_type: Any = BoostSettings
+    settings_type: ClassVar[Any] = BoostSettings
 
     def __init__(self, settings: BoostSettings) -> None:
         super().__init__(LinearRegressorSettings(max_megabytes=_linear_megabytes(settings)))
